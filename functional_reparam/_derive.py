@@ -1,0 +1,85 @@
+"""From originals to weights."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from ._adapters import ModuleTransform
+from ._autocast import without_autocast
+from ._factored import Deferred, can_factor
+from ._plan import Originals, Plan, Transforms, bind
+from ._protocol import Tensors
+
+
+@dataclass
+class Derived:
+    """What the chains of one call give.
+
+    Attributes:
+        weights: By first name, the tensors that are ready.
+        deferred: By first name, those whose last link runs inside its linear layer.
+        state: By key, the next state of the transforms.
+        unsure: The keys in `state` whose values may be the old ones.
+    """
+
+    weights: Tensors = field(default_factory=dict)
+    deferred: dict[str, Deferred] = field(default_factory=dict)
+    state: Tensors = field(default_factory=dict)
+    unsure: list[str] = field(default_factory=list)
+
+
+def derive_all(
+    plan: Plan,
+    tensors: Tensors,
+    training: bool | None = False,
+    generator: torch.Generator | None = None,
+    needed: Container[str] | None = None,
+) -> Derived:
+    """Derive each tensor once. With `needed`, the weights outside it may be deferred."""
+    derived = Derived()
+
+    def run() -> None:
+        for name, slot in plan.survey.slots.items():
+            chain = plan.chains.get(name)
+            if chain is None:
+                derived.weights[name] = tensors[name]
+                continue
+            owner = plan.survey.modules[plan.owners[name]]
+            ctx = chain.context(owner.training if training is None else training, generator)
+            if needed is not None and name not in needed and can_factor(chain, slot, owner):
+                x, state = chain.derive(tensors, ctx, stop=-1)
+                derived.deferred[name] = Deferred(chain, x, chain.links[-1].own(tensors), ctx)
+            else:
+                derived.weights[name], state = chain.derive(tensors, ctx)
+            if state:
+                derived.state.update(state)
+                for link in chain.links:
+                    if isinstance(link.transform, ModuleTransform):
+                        derived.unsure.extend(link.keys.values())
+
+    if plan.chains:
+        first = next(iter(plan.chains.values()))
+        without_autocast(tensors[first.inputs[0]].device.type, run)
+    else:
+        run()
+    return derived
+
+
+def derive(module: nn.Module, originals: Originals, transforms: Transforms) -> dict[str, Tensor]:
+    """Return the differentiable eval-mode tensors under the module's own names.
+
+    The result has every parameter and buffer, and one tensor under all names of a tie, so it suits
+    a plain `torch.func.functional_call`. Tensors with no transform are the originals themselves.
+
+    Example:
+        >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.Mask()}
+        >>> params, buffers = fr.init(layer, transforms)
+        >>> buffers["weight_mask"] = torch.tensor([[True, False]])
+        >>> fr.derive(layer, (params, buffers), transforms)["weight"] != 0
+        tensor([[ True, False]])
+    """
+    plan, tensors = bind(module, originals, transforms)
+    weights = derive_all(plan, tensors).weights
+    return {alias: weights[slot.name] for alias, slot in plan.survey.aliases.items()}

@@ -1,0 +1,85 @@
+"""Checks around a call, for mistakes that would otherwise give a wrong number in silence."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _torch_private as private
+from ._names import Survey, listing
+from ._protocol import Tensors
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """The tensors among a call's arguments or in its output."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from tensors_in(getattr(value, field.name, None))
+
+
+def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
+    """Some operators take a meta weight with a real input and return uninitialised memory."""
+    for key, tensor in tensors.items():
+        if tensor.is_meta and any(t.ndim and not t.is_meta for t in tensors_in(arguments)):
+            raise ValueError(
+                f"originals has {key!r} on the meta device, with no values, but the input is real. "
+                "Load or initialise the originals."
+            )
+        break  # Plan.check has seen to it that all are meta or none is.
+
+
+def refuse_written(tensors: Tensors, versions: list[int]) -> None:
+    """Report originals that the call wrote in a way that `_writes` did not foresee."""
+    now = list(map(private.version, tensors.values()))
+    if now != versions:
+        keys = [key for key, old, new in zip(tensors, versions, now, strict=True) if old != new]
+        raise RuntimeError(
+            f"The call wrote into the originals {listing(keys)} in place, and they have changed. "
+            "To have a forward or a transform write a per-call copy, start the tensor's chain with "
+            "torch.clone."
+        )
+
+
+def refuse_escaped(
+    survey: Survey, tensors: Tensors, arguments: object, output: object, first_node: int
+) -> None:
+    """Raise if the output was computed from one of the module's own parameters."""
+    given = [private.unwrapped(t) for t in (*tensors.values(), *tensors_in(arguments))]
+    own = {id(slot.tensor): name for name, slot in survey.slots.items()}
+    for tensor in given:
+        own.pop(id(tensor), None)
+    seen: set[Any] = {None, *(tensor.grad_fn for tensor in given)}
+    pending: list[Any] = [private.unwrapped(tensor).grad_fn for tensor in tensors_in(output)]
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        edges = node.next_functions
+        if edges:
+            if private.node_number(node) >= first_node:
+                pending += [child for child, _ in edges]
+        elif id(getattr(node, "variable", None)) in own:
+            raise RuntimeError(
+                f"The output depends on the module's own {own[id(node.variable)]!r}, reached "
+                "through a reference that cannot be redirected, so the originals would get no "
+                "gradient. Reach it through self, or through a hook's module argument."
+            )
+
+
+def refuse_redrawn(generator: torch.Generator, before: Tensor) -> None:
+    """Raise if a recomputed checkpoint drew from a generator that nothing has rewound."""
+    if not torch.equal(generator.get_state(), before):
+        generator.set_state(before)
+        raise RuntimeError(
+            "Activation checkpointing is recomputing this call, but it does not rewind an explicit "
+            "generator, so the gradient would belong to other random numbers. Pass generator=None, "
+            "or checkpoint inside the module."
+        )

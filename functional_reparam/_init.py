@@ -1,0 +1,99 @@
+"""Making the originals from a module's tensors."""
+
+import torch
+from torch import Tensor, nn
+
+from ._inverse import invert
+from ._names import Patterns, as_patterns, listing, matches, suggest
+from ._norm_layers import statistics_of
+from ._plan import Plan, Transforms
+from ._protocol import Role, Tensors
+from ._torch_private import BUFFERS
+from ._tree import is_inexact
+
+
+def init(
+    module: nn.Module,
+    transforms: Transforms,
+    *,
+    trainable: Patterns | None = None,
+    requires_grad: bool = True,
+    copy: bool = True,
+    generator: torch.Generator | None = None,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Make fresh originals that derive to the module's weights, as `(params, buffers)`.
+
+    A weight that satisfies its transforms is reproduced, and any other is projected. Every
+    forward and inverse runs once, so mistakes surface here. What is frozen or a buffer in the
+    module lands in `buffers`, except that an adapter's factors are always trainable.
+
+    Args:
+        module: Any module. It is read, never changed.
+        transforms: For each tensor name, a transform or a tuple of them, applied left to right.
+        trainable: One glob over keys, or several, that alone decides what goes into `params`.
+            Running state and tensors that cannot have a gradient stay in `buffers`.
+        requires_grad: False suits loops that use `torch.func.grad` alone.
+        copy: False lets what lands in `buffers` share the module's memory.
+        generator: For transforms that draw their first values.
+
+    Example:
+        >>> params, buffers = fr.init(nn.Linear(3, 2), {"weight": (fr.Mask(), fr.WeightNorm())})
+        >>> list(params), list(buffers)
+        (['weight', 'weight_magnitude', 'bias'], ['weight_mask'])
+    """
+    plan = Plan(module, transforms)
+    meta = [name for name, slot in plan.survey.slots.items() if slot.tensor.is_meta]
+    if meta:
+        raise ValueError(
+            f"The module has {listing(meta)} on the meta device, with no values to start from. "
+            "Call fr.init before fr.skeleton, or load the weights first."
+        )
+    statistics = statistics_of(plan.survey)
+    tensors: Tensors = {}
+    roles: dict[str, Role] = {}
+    for name, slot in plan.survey.slots.items():
+        learns = slot.tensor.requires_grad and slot.kind != BUFFERS
+        like_weight: Role = "trainable" if learns else "state" if name in statistics else "fixed"
+        if name not in plan.chains:
+            tensors[name], roles[name] = slot.tensor, like_weight
+            continue
+        chain, stored, _ = invert(plan.chains[name], slot.tensor, generator=generator)
+        tensors |= stored
+        for key, field in chain.fields.items():
+            roles[key] = like_weight if field.role in ("input", "weight") else field.role
+    Plan(module, transforms, tensors).check(tensors)
+
+    able = [key for key in tensors if roles[key] != "state" and is_inexact(tensors[key])]
+    if trainable is None:
+        chosen = {key for key in able if roles[key] == "trainable"}
+    else:
+        chosen = _matching(as_patterns(trainable, "trainable"), able, list(tensors))
+    params, buffers = {}, {}
+    for key in list(tensors):
+        tensor = tensors.pop(key).detach()
+        if key in chosen:
+            params[key] = fresh(tensor).requires_grad_() if requires_grad else fresh(tensor)
+        else:
+            buffers[key] = tensor if not copy and key in plan.survey.slots else fresh(tensor)
+    return params, buffers
+
+
+def fresh(tensor: Tensor) -> Tensor:
+    """A copy outside autograd with memory of its own. A matrix comes out contiguous."""
+    if tensor.layout == torch.strided and tensor.ndim < 4:
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor.detach().clone()
+
+
+def _matching(patterns: tuple[str, ...], able: list[str], keys: list[str]) -> set[str]:
+    for pattern in patterns:
+        found = [key for key in keys if matches(key, [pattern])]
+        if not found:
+            hint = suggest(pattern, keys) or f" The keys are {listing(keys)}."
+            raise ValueError(f"trainable={pattern!r} matches no key.{hint}")
+        if set(found).isdisjoint(able):
+            raise ValueError(
+                f"trainable={pattern!r} matches only {listing(found)}. Running state and bool or "
+                "integer tensors cannot be trained; for a mask, use Mask(real=True)."
+            )
+    return {key for key in able if matches(key, patterns)}

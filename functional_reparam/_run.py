@@ -1,0 +1,183 @@
+"""One call: originals, then derived weights, then a replica, then output and updates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from . import _guards as guards
+from . import _norm_layers as norm_layers
+from . import _torch_private as private
+from ._derive import Derived, derive_all
+from ._kernels import with_composable_kernels
+from ._names import Survey
+from ._plan import Plan
+from ._protocol import Tensors
+from ._replica import Replica, is_stock
+from ._state import changed, differs
+from ._torch_private import BUFFERS
+from ._writes import written_parameters, written_while_tracing
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword arguments of `reparametrize`."""
+
+    method: str | None = None
+    training: bool | None = None
+    generator: torch.Generator | None = None
+    return_updates: bool = False
+    strict: bool = True
+
+
+def run(
+    plan: Plan,
+    tensors: Tensors,
+    options: Options,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    prepare: Callable[[list[nn.Module]], None] | None = None,
+) -> tuple[Any, Tensors]:
+    """Call the module on checked originals. `prepare` may add hooks to the replica's modules."""
+    survey, eager = plan.survey, not torch.compiler.is_compiling()
+    guards.refuse_meta_weights(tensors, (args, kwargs))
+    versions = list(map(private.version, tensors.values())) if eager else []
+
+    written = _written(survey)
+    derived = _derive(plan, tensors, options, written)
+    replica, buffers, statistics = _seat(plan, derived, written, options.training)
+    if prepare is not None:
+        prepare(replica.modules)
+
+    first_node = private.next_node_number() if eager else 0
+    output = _call(survey, replica.modules[0], buffers, options.method, args, kwargs)
+    if eager:
+        replica.finish()
+        guards.refuse_written(tensors, versions)
+        if torch.is_grad_enabled() and replica.has_user_code:
+            guards.refuse_escaped(survey, tensors, (args, kwargs), output, first_node)
+
+    after = _buffers_after(plan, replica, derived, buffers)
+    certain = [key for key in derived.state if key not in derived.unsure] + list(statistics)
+    updates = changed(tensors, derived.state | after, set(certain), options.return_updates)
+    # A recomputed checkpoint writes the replica's buffers once more.
+    return output, {key: new.clone() if key in after else new for key, new in updates.items()}
+
+
+def _written(survey: Survey) -> set[str]:
+    if torch.compiler.is_dynamo_compiling():
+        return set(written_while_tracing(survey.modules[0]))
+    return written_parameters(survey)
+
+
+def _derive(plan: Plan, tensors: Tensors, options: Options, written: set[str]) -> Derived:
+    generator = options.generator
+    if generator is None or torch.compiler.is_compiling() or not private.in_backward():
+        return derive_all(plan, tensors, options.training, generator, written)
+    before = generator.get_state()
+    derived = derive_all(plan, tensors, options.training, generator, written)
+    guards.refuse_redrawn(generator, before)
+    return derived
+
+
+def _seat(
+    plan: Plan, derived: Derived, written: set[str], training: bool | None
+) -> tuple[Replica, Tensors, set[str]]:
+    """The replica, its copies of the buffers by path, and a set for its norm layers to fill."""
+    survey = plan.survey
+    seated: dict[str, Any] = dict(derived.weights)
+    buffers: Tensors = {}
+    for name, slot in survey.slots.items():
+        if slot.kind == BUFFERS or name in written:
+            seated[name] = seated[name].clone()
+        if slot.kind == BUFFERS:
+            for index, _, attribute in slot.sites.values():
+                buffers[survey.paths[index] + attribute] = seated[name]
+    for name, weight in derived.deferred.items():
+        # The compiler drops a weight that nothing reads.
+        seated[name] = weight() if torch.compiler.is_dynamo_compiling() else weight
+    replica = Replica(survey, seated, training)
+    for name, weight in derived.deferred.items():
+        weight.seat(replica.modules[plan.owners[name]])
+    statistics: set[str] = set()
+    if buffers:
+        for path, twin in zip(survey.paths, replica.modules, strict=True):
+            if isinstance(twin, private.NORM_LAYER):
+                norm_layers.watch(twin, path, statistics)
+    return replica, buffers, statistics
+
+
+class _Method(nn.Module):
+    """Lets `functional_call`, which only calls modules, reach another method."""
+
+    def __init__(self, module: nn.Module, method: str) -> None:
+        super().__init__()
+        self.module, self.method = module, method
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return find_method(self.module, self.method)(*args, **kwargs)
+
+
+def find_method(module: nn.Module, method: str) -> Any:
+    """Follow a dotted name. None if it leads nowhere."""
+    target: Any = module
+    for part in method.split("."):
+        target = getattr(target, part, None)
+    return target
+
+
+def _call(
+    survey: Survey,
+    root: nn.Module,
+    buffers: Tensors,
+    method: str | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run the replica. `buffers` is left holding what the forward made of each buffer."""
+    target, prefix = (root, "") if method is None else (_Method(root, method), "module.")
+    carried = {prefix + path: tensor for path, tensor in buffers.items()}
+
+    def call() -> Any:
+        return functional_call(target, carried, args, kwargs, tie_weights=False)
+
+    output = with_composable_kernels(survey, call)
+    for path in list(buffers):
+        buffers[path] = carried.get(prefix + path)  # type: ignore[assignment]
+    return output
+
+
+def _buffers_after(plan: Plan, replica: Replica, derived: Derived, buffers: Tensors) -> Tensors:
+    """The buffers after the call by key, if the originals can hold them."""
+    survey = plan.survey
+    after: Tensors = {}
+    for path, new in buffers.items():
+        name = survey.aliases[path].name
+        if not isinstance(new, Tensor):
+            raise RuntimeError(_no_place(path, "removes the buffer", "Keep it a tensor."))
+        if name in after and new is not after[name] and _surely_differ(after[name], new):
+            raise RuntimeError(_no_place(path, "unties the buffer", "Write it in place."))
+        if name not in plan.chains or not plan.chains[name].links:
+            after[name] = new
+        elif _surely_differ(derived.weights[name], new):
+            raise RuntimeError(_no_place(path, "writes the derived buffer", "Drop its transform."))
+    for path, twin in zip(survey.paths, replica.modules, strict=True):
+        if is_stock(type(twin)):
+            continue
+        for attribute, tensor in twin.__dict__[BUFFERS].items():
+            is_cache = attribute in twin.__dict__[private.NON_PERSISTENT]
+            if tensor is not None and path + attribute not in survey.aliases and not is_cache:
+                way_out = "Run the module once before fr.init, or mark a cache persistent=False."
+                raise RuntimeError(_no_place(path + attribute, "creates the buffer", way_out))
+    return after
+
+
+def _surely_differ(one: Tensor, other: Tensor) -> bool:
+    return one.shape != other.shape or (private.has_values(other) and differs(one, other))
+
+
+def _no_place(path: str, deed: str, way_out: str) -> str:
+    return f"The forward {deed} {path!r}, a change that the originals cannot hold. {way_out}"

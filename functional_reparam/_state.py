@@ -1,0 +1,58 @@
+"""Finding out which state a call changed."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from . import _torch_private as private
+from ._names import listing
+from ._protocol import Tensors
+
+
+def changed(
+    before: Mapping[str, Tensor], after: Tensors, certain: Collection[str], returned: bool
+) -> Tensors:
+    """Keep the entries of `after` that are new state, and raise if they would be lost.
+
+    Values are compared, because `batch_norm` and writes through `.data` bump no version counter.
+
+    Args:
+        before: The originals.
+        after: What the call left in the copies that it may have written.
+        certain: The keys that count as changed whatever their values.
+        returned: Whether the caller takes the updates.
+    """
+    updates = {}
+    for key, new in after.items():
+        old = before[key]
+        if key in certain or (new.shape, new.dtype) != (old.shape, old.dtype):
+            updates[key] = new
+        elif private.has_values(new):
+            if differs(old, new):
+                updates[key] = new
+        elif returned:
+            updates[key] = new
+        elif torch.compiler.is_compiling():
+            private.refuse_write_in_graph(old, new, _lost([key]))
+    if updates and not returned:
+        raise RuntimeError(_lost(list(updates)))
+    return updates
+
+
+def differs(old: Tensor, new: Tensor) -> bool:
+    """Whether any entry differs, in any member of a `vmap` batch. NaN equals NaN."""
+    if old.layout != torch.strided:
+        return differs(old.to_dense(), new.to_dense())
+    if not private.in_torch_func() and torch.equal(old, new):
+        return False
+    unequal = (old != new) & ((old == old) | (new == new))
+    return private.any_in_batch(unequal)
+
+
+def _lost(keys: list[str]) -> str:
+    return (
+        f"This call changes the state {listing(keys)}, and the change would be lost. Pass "
+        "return_updates=True and merge the result (buffers |= updates), or run in eval mode "
+        "(module.eval() or training=False)."
+    )

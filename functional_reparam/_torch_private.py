@@ -1,0 +1,174 @@
+"""Every private torch name that the library uses, each with the reason."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Entries of a module's __dict__. The public accessors cannot seat a non-Parameter as a parameter,
+# and they hide None entries and second names.
+PARAMETERS = "_parameters"
+BUFFERS = "_buffers"
+CHILDREN = "_modules"
+NON_PERSISTENT = "_non_persistent_buffers_set"
+FORWARD_HOOKS = "_forward_hooks"
+FORWARD_PRE_HOOKS = "_forward_pre_hooks"
+FORWARD_PRE_HOOKS_WITH_KWARGS = "_forward_pre_hooks_with_kwargs"
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+# What a bare module holds, so that a copy can tell torch's bookkeeping from the user's attributes.
+BOOKKEEPING = frozenset(vars(nn.Module()))
+# An RNN caches its weights in the first two; the third names them.
+RNN_WEIGHTS = "_flat_weights"
+RNN_WEIGHT_REFS = "_flat_weight_refs"
+RNN_NAMES = "_flat_weights_names"
+# The base class that BatchNorm, InstanceNorm and SyncBatchNorm share.
+NORM_LAYER = nn.modules.batchnorm._NormBase
+# Where module.compile() keeps its compiled call, which is bound to that very module.
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def is_compile_wrapper(module: nn.Module) -> bool:
+    """Whether `torch.compile(module)` made this. The class has no public name."""
+    return type(module).__name__ == "OptimizedModule" and "_orig_mod" in vars(module)[CHILDREN]
+
+
+def rewrap_compiled(wrapper: Any, original: nn.Module, compiled: bool) -> None:
+    """Point the copy of a `torch.compile` wrapper at its own child, not at the original's."""
+    if compiled:
+        vars(wrapper)["dynamo_ctx"] = vars(original)["dynamo_ctx"]
+        wrapper._initialize()
+    else:
+        vars(wrapper)["forward"] = vars(wrapper)[CHILDREN]["_orig_mod"]
+
+
+def constant_while_tracing(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP manages this module. Importing FSDP only to ask would be slow."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
+
+
+def legacy_hook_target(hook: object) -> str | None:
+    """The tensor that a hook of torch's prune, weight_norm or spectral_norm recomputes."""
+    if any(cls.__module__.startswith("torch.nn.utils.") for cls in type(hook).__mro__):
+        return getattr(hook, "_tensor_name", None) or getattr(hook, "name", None)
+    return None
+
+
+def parametrize_is_caching() -> bool:
+    """Whether `parametrize.cached()` is on. Its cache is keyed by the original module."""
+    return bool(parametrize._cache_enabled)
+
+
+def in_torch_func() -> bool:
+    """Whether a `torch.func` transform is running. There is no public way to ask."""
+    return bool(torch._C._are_functorch_transforms_active())
+
+
+def torch_func_stack() -> list[str]:
+    """The running transforms, outermost first: "Grad", "Jvp", "Vmap" or "Functionalize"."""
+    return [level.key().name for level in _functorch.get_interpreter_stack() or ()]
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether `torch.func` takes a derivative through this tensor, at any level."""
+    forward_levels = {
+        level.level()
+        for level in _functorch.get_interpreter_stack() or ()
+        if level.key().name == "Jvp"
+    }
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        level = _functorch.maybe_get_level(tensor)
+        if _functorch.is_gradtrackingtensor(tensor) and level > 0:  # A finished level is negative.
+            if tensor.requires_grad:
+                return True
+            if level in forward_levels and (tensor.is_floating_point() or tensor.is_complex()):
+                return True
+        tensor = _functorch.get_unwrapped(tensor)
+    return False
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The ordinary tensor inside `torch.func`'s wrappers, for checks only."""
+    return torch.func.debug_unwrap(tensor)
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether Python can read this tensor: it is not meta, fake or being traced."""
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return False
+    return not isinstance(unwrapped(tensor), torch._subclasses.FakeTensor)
+
+
+def version(tensor: Tensor) -> int:
+    """The count of in-place writes that autograd has seen. Inference tensors keep none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def any_in_batch(flags: Tensor) -> bool:
+    """Whether any flag is set, in any member of the running `vmap` batches."""
+    inner = unwrapped(flags)
+    with torch._C._DisableFuncTorch():
+        return bool(inner.any())
+
+
+def refuse_write_in_graph(old: Tensor, new: Tensor, message: str) -> None:
+    """Raise, from traced code, if the copy `new` of `old` has been written."""
+    if in_torch_func():
+        # vmap has no rule for an assertion, but the tracer's stand-in counts the writes.
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.comptime.comptime(_refuse_written_stand_in)
+    else:
+        torch._assert_async(((old == new) | ((old != old) & (new != new))).all(), message)
+
+
+def _refuse_written_stand_in(frame: Any) -> None:
+    if version(unwrapped(frame.get_local("new").as_proxy().node.meta["example_value"])):
+        raise RuntimeError(frame.get_local("message").as_python_constant())
+
+
+def in_backward() -> bool:
+    """Whether autograd is running this code, as it does to recompute a checkpoint."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node gets."""
+    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+
+
+def node_number(node: Any) -> int:
+    """An autograd node's number, which tells the nodes of one call from earlier ones."""
+    return int(node._sequence_nr())
+
+
+def drop_mode(mode: TorchFunctionMode) -> None:
+    """Leave a mode if it is still on, as it is when an interrupt lands in `__exit__`."""
+    if torch.overrides._get_current_function_mode() is mode:
+        mode.__exit__(None, None, None)
+
+
+def composite_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """Attention from plain operators. The public switch, `sdpa_kernel`, reaches all threads."""
+    output: Tensor = torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+    return output

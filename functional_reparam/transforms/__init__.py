@@ -1,0 +1,7 @@
+"""The built-in transforms, one family a file. The package's top level exports them."""
+
+from ._low_rank import LowRank
+from ._mask import Dropout, Mask
+from ._norms import SpectralNorm, WeightNorm
+
+__all__ = ["Dropout", "LowRank", "Mask", "SpectralNorm", "WeightNorm"]

@@ -1,0 +1,69 @@
+"""Pieces that several transforms use."""
+
+import math
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .._protocol import Context
+
+Dim: TypeAlias = int | Literal["out"]
+
+
+def require_count(owner: object, option: str, least: int = 1) -> None:
+    """Refuse an option that is not a whole number of at least `least`."""
+    value = getattr(owner, option)
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(
+            f"{type(owner).__name__}'s {option} must be a whole number of at least {least}, "
+            f"not {value!r}."
+        )
+
+
+def resolve_dim(dim: Dim, ctx: Context) -> int:
+    """A dimension of the weight, counted from the end so that it also fits a stack of weights."""
+    ndim = len(ctx.shape)
+    index = ctx.layout.out_dim if dim == "out" else dim
+    if not isinstance(index, int) or not -ndim <= index < ndim:
+        raise ValueError(f"{ctx.name!r}, of shape {ctx.shape}, has no dimension {dim!r}.")
+    return index % ndim - ndim
+
+
+def matrix_shape(ctx: Context, dim: int) -> tuple[int, int]:
+    """The shape of the weight as a matrix with `dim`, counted from the end, as its rows."""
+    others = [size for index, size in enumerate(ctx.shape, -len(ctx.shape)) if index != dim]
+    return ctx.shape[dim], math.prod(others)
+
+
+def as_matrix(x: Tensor, ctx: Context, dim: int) -> Tensor:
+    """View a weight, or a stack of weights, in the shape that `matrix_shape` gives."""
+    ndim = len(ctx.shape)
+    if ndim == 2:
+        return x if dim == -2 else x.mT
+    return x.movedim(dim, -ndim).reshape(*x.shape[:-ndim], *matrix_shape(ctx, dim))
+
+
+def from_matrix(matrix: Tensor, ctx: Context, dim: int) -> Tensor:
+    """Undo `as_matrix`."""
+    ndim = len(ctx.shape)
+    if ndim == 2:
+        return matrix if dim == -2 else matrix.mT
+    others = [size for index, size in enumerate(ctx.shape, -ndim) if index != dim]
+    return matrix.reshape(*matrix.shape[:-1], *others).movedim(-ndim, dim)
+
+
+def widen(x: Tensor) -> Tensor:
+    """At least single precision, which sums of squares and linear algebra need."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def squared(x: Tensor) -> Tensor:
+    """|x|², smooth at zero also for complex numbers."""
+    x = widen(x)
+    return (x * x.conj()).real if x.is_complex() else x * x
+
+
+def or_one(divisor: Tensor) -> Tensor:
+    """Ones in place of zeros, so that zeros divide to zeros with finite derivatives."""
+    return divisor + (divisor == 0)

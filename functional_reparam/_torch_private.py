@@ -154,7 +154,7 @@ def in_backward() -> bool:
 
 def next_node_number() -> int:
     """The number that this thread's next autograd node gets."""
-    return int(torch._C._autograd._get_sequence_nr())  # type: ignore[attr-defined]
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def node_number(node: Any) -> int:

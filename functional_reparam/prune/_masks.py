@@ -1,0 +1,144 @@
+"""From scores, a pattern and an amount to masks."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from .._names import Patterns, describe, listing
+from .._plan import Originals, Transforms
+from . import _pools as pools
+from ._amounts import Amount, Number, amounts
+from ._patterns import Block, Channel, NofM
+from ._ranking import Ranking, count_true, rank
+from ._targets import Target, Targets, anywhere
+
+
+def masks(
+    module: nn.Module,
+    originals: Originals,
+    transforms: Transforms,
+    sparsity: Number | Mapping[str, Number] | None = None,
+    *,
+    count: int | Tensor | Mapping[str, int | Tensor] | None = None,
+    scores: Mapping[str, Tensor] | None = None,
+    pattern: NofM | Block | Channel | None = None,
+    over: Literal["tensor", "global", "output"] = "tensor",
+    only: Patterns | None = None,
+) -> dict[str, Tensor]:
+    """Return bool masks that prune the lowest scores, ready for `buffers |= ...`.
+
+    What is pruned stays pruned. Counts are exact: of equal scores the earlier entry goes first,
+    in the module's order of tensors. In a chain with several `Mask` links the last one is set.
+
+    It works under `vmap`, over originals, scores and amounts. There NaN scores are not refused,
+    and rank as infinity. Sharded originals are gathered, so every rank must make the call, and
+    each gets the same full masks.
+
+    Args:
+        module: The program.
+        originals: Its tensors.
+        transforms: Its transforms. The tensors with a `Mask` are pruned.
+        sparsity: The fraction of entries that is pruned afterwards, earlier rounds included. A
+            mapping gives one for each tensor that it names, and leaves the others alone.
+        count: The same as a number of entries, in place of `sparsity`.
+        scores: By tensor name, a real tensor of the weight's shape. Higher is kept, and signs
+            count. The default is the derived weights' magnitudes.
+        pattern: None for single entries. `NofM` needs no amount. `Block` and `Channel` come as
+            near to the amount as whole groups can.
+        over: Where entries compete and the amount is met: in each `"tensor"`, in all tensors
+            together (`"global"`), or among the entries that feed each `"output"`.
+        only: Names or globs of the tensors to prune. None is all that have a `Mask`.
+
+    Returns:
+        The new masks by key, such as `"0.weight_mask"`.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 5))
+        >>> transforms = dict.fromkeys(fr.select(model, "*.weight"), fr.Mask())
+        >>> params, buffers = fr.init(model, transforms)
+        >>> buffers |= fr.prune.masks(model, (params, buffers), transforms, 0.25, over="global")
+        >>> sum(int((~mask).sum()) for mask in buffers.values())
+        10
+    """
+    _check_choices(sparsity, count, pattern, over)
+    targets = Targets(module, originals, transforms, only)
+    goals = _goals(targets, sparsity, count, pattern)
+    chosen = [target for target in targets.chosen if target.name in goals]
+    given = None if scores is None else targets.scores(scores, "scores", chosen)
+    result = {}
+    for pool in [chosen] if over == "global" and not isinstance(pattern, NofM) else zip(chosen):
+        rankings = [rank(target, given) for target in pool]
+        kept = _prune(list(pool), rankings, goals[pool[0].name], pattern, over)
+        result.update({target.key: mask for target, mask in zip(pool, kept, strict=True)})
+    _warn_if_empty({target.name: result[target.key] for target in chosen})
+    return result
+
+
+def _check_choices(sparsity: Any, count: Any, pattern: Any, over: Any) -> None:
+    if over not in ("tensor", "global", "output"):
+        raise ValueError(f"over must be 'tensor', 'global' or 'output', not {over!r}.")
+    if pattern is not None and not isinstance(pattern, (NofM, Block, Channel)):
+        raise TypeError(
+            "pattern must be None or a pattern such as fr.prune.NofM(2, 4), Block((4, 4)) or "
+            f"Channel(), not {describe(pattern)}."
+        )
+    if sparsity is not None and count is not None:
+        raise ValueError("sparsity and count say the same in two ways. Pass one of them.")
+    if sparsity is None and count is None and not isinstance(pattern, NofM):
+        raise ValueError("Say how much to prune: a sparsity from 0 to 1, or a count of entries.")
+    if over == "global" and (isinstance(sparsity, Mapping) or isinstance(count, Mapping)):
+        raise ValueError(
+            "over='global' shares one amount among the tensors, but a mapping gives one to each. "
+            "Pass one number, and choose the tensors with only=."
+        )
+    if over == "output" and isinstance(pattern, Channel):
+        raise ValueError(
+            "Channels cannot compete inside one output, as over='output' asks. Use over='tensor' "
+            "or 'global'."
+        )
+
+
+def _goals(targets: Targets, sparsity: Any, count: Any, pattern: Any) -> dict[str, Amount]:
+    if not isinstance(pattern, NofM):
+        label = "sparsity" if count is None else "count"
+        return amounts(targets, sparsity if count is None else count, label)
+    fixed = 1 - pattern.n / pattern.m
+    goals = amounts(targets, fixed if sparsity is None else sparsity, "sparsity")
+    gaps = [torch.as_tensor(goal.value - fixed).abs() for goal in goals.values()]
+    if count is not None or any(anywhere(gap > 1e-6) for gap in gaps):
+        raise ValueError(
+            f"{pattern} fixes the sparsity at {fixed:.6g}. Leave out sparsity and count, or "
+            "choose another n and m."
+        )
+    return goals
+
+
+def _prune(
+    pool: list[Target],
+    rankings: list[Ranking],
+    amount: Amount,
+    pattern: NofM | Block | Channel | None,
+    over: str,
+) -> list[Tensor]:
+    if isinstance(pattern, NofM):
+        return [pools.n_of_m(pool[0], rankings[0], pattern)]
+    if pattern is not None:
+        return pools.structured(pool, rankings, amount, pattern, over)
+    if over == "output":
+        return [pools.per_output(pool[0], rankings[0], amount)]
+    return pools.unstructured(pool, rankings, amount)
+
+
+def _warn_if_empty(kept: dict[str, Tensor]) -> None:
+    empty = [
+        name for name, mask in kept.items() if mask.numel() and anywhere(count_true(mask) == 0)
+    ]
+    if empty and not torch.compiler.is_compiling():
+        warnings.warn(
+            f"The new masks prune every entry of {listing(empty)}, so no signal passes there. "
+            "Lower the sparsity, or set one for each tensor, as fr.prune.erk does.",
+            stacklevel=3,
+        )

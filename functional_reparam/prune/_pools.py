@@ -1,0 +1,117 @@
+"""Meeting an amount in a pool of entries that compete with each other, for each pattern."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ._amounts import Amount
+from ._patterns import Block, Channel, NofM, grouping
+from ._radix import prune_together
+from ._ranking import Ranking, count_true
+from ._select import prune_entries, prune_groups
+from ._targets import Target, anywhere
+from ._views import fan_in, from_rows, known_layout, require_runs, to_rows
+
+
+def _title(pool: list[Target]) -> str:
+    return repr(pool[0].name) if len(pool) == 1 else f"the {len(pool)} tensors"
+
+
+def unstructured(pool: list[Target], rankings: list[Ranking], amount: Amount) -> list[Tensor]:
+    """Single entries, all of the pool against each other."""
+    size = sum(ranking.alive.numel() for ranking in rankings)
+    count = amount.entries(size, _title(pool))
+    pruned = size - sum(count_true(ranking.alive).cpu() for ranking in rankings)
+    if anywhere(pruned > count):
+        raise amount.too_low(pruned, size, _title(pool))
+    return prune_together(rankings, count)
+
+
+def per_output(target: Target, ranking: Ranking, amount: Amount) -> Tensor:
+    """Single entries, against those that feed the same output."""
+    shape, title = target.chain.shape, f"an output of {target.name!r}"
+    layout = known_layout(target.name, shape, target.chain.layout, "over='output'")
+    alive = to_rows(ranking.alive, layout)
+    count, pruned = amount.entries(alive.shape[-1], title), (~alive).sum(-1)
+    if anywhere(pruned.cpu() > count):
+        raise amount.too_low(pruned, alive.shape[-1], title)
+    return from_rows(prune_entries(to_rows(ranking.values(), layout), alive, count), shape, layout)
+
+
+def n_of_m(target: Target, ranking: Ranking, pattern: NofM) -> Tensor:
+    """Single entries, against those of the same run of inputs."""
+    shape, layout, size = target.chain.shape, target.chain.layout, ranking.alive.numel()
+    require_runs(target.name, shape, layout, pattern.m, repr(pattern))
+    pruned = size - count_true(ranking.alive)
+    if anywhere(pruned > size // pattern.m * (pattern.m - pattern.n)):
+        amount = Amount(1 - pattern.n / pattern.m, f"{pattern}, with sparsity")
+        raise amount.too_low(pruned, size, repr(target.name))
+    scores, alive = (to_rows(x, layout, pattern.m) for x in (ranking.values(), ranking.alive))
+    return from_rows(prune_entries(scores, alive, pattern.m - pattern.n), shape, layout)
+
+
+def structured(
+    pool: list[Target], rankings: list[Ranking], amount: Amount, pattern: Block | Channel, over: str
+) -> list[Tensor]:
+    """Whole groups, ranked by the norm of the scores that they have left."""
+    cuts = [grouping(pattern, target) for target in pool]
+    norms, counts, widths = [], [], []
+    for cut, ranking in zip(cuts, rankings, strict=True):
+        scores = cut.split(torch.where(ranking.alive, ranking.values(), 0))
+        norms.append(torch.linalg.vector_norm(scores, pattern.norm, dim=-1))
+        counts.append(cut.split(ranking.alive).sum(-1))
+        widths.append(scores.shape[-1])
+    if over == "output":
+        kept = [_blocks_per_output(pool[0], norms[0], counts[0], widths[0], amount)]
+    else:
+        size, title = sum(ranking.alive.numel() for ranking in rankings), _title(pool)
+        amount.entries(size, title)
+        flat = [torch.cat([x.flatten().to(xs[0].device) for x in xs]) for xs in (norms, counts)]
+        parts = _nearest(flat[0], flat[1], size, widths, amount, 1, title)
+        kept = list(parts.split([norm.numel() for norm in norms]))
+    return [
+        ranking.alive
+        & cut.join(part.to(norm.device).reshape(*norm.shape, 1).expand(*norm.shape, n))
+        for ranking, cut, part, norm, n in zip(rankings, cuts, kept, norms, widths, strict=True)
+    ]
+
+
+def _blocks_per_output(
+    target: Target, norms: Tensor, alive: Tensor, width: int, amount: Amount
+) -> Tensor:
+    shape = target.chain.shape
+    layout = known_layout(target.name, shape, target.chain.layout, "over='output'")
+    if norms.shape[0] % layout.groups:
+        raise ValueError(
+            f"With over='output' a block must lie inside one of the {layout.groups} groups of "
+            f"{target.name!r}, of shape {shape}. Choose a block that divides a group."
+        )
+    amount.entries(fan_in(shape, layout), f"an output of {target.name!r}")
+    height = shape[layout.out_dim] // norms.shape[layout.out_dim]
+    size, title = height * fan_in(shape, layout), f"a row of blocks of {target.name!r}"
+    rows = _nearest(
+        to_rows(norms, layout), to_rows(alive, layout), size, [width], amount, height, title
+    )
+    return from_rows(rows, norms.shape, layout)
+
+
+def _nearest(
+    norms: Tensor,
+    alive: Tensor,
+    size: int,
+    widths: list[int],
+    amount: Amount,
+    outputs: int,
+    title: str,
+) -> Tensor:
+    """The groups kept in rows of `size` entries, in which a count applies `outputs` times."""
+    # Counting in whole groups rounds exactly as torch's `round(amount * channels)` does.
+    unit = 1 if amount.is_count else max(math.gcd(*widths), 1)
+    value = torch.as_tensor(amount.value, dtype=torch.float64)
+    goal = value * (outputs if amount.is_count else size // unit)
+    pruned = size - alive.sum(-1)
+    # An earlier call with this very amount may have rounded up by half a group.
+    if anywhere(2 * pruned.cpu() - max(widths) > 2 * unit * goal):
+        raise amount.too_low(pruned, size, title)
+    return prune_groups(norms, alive, size, unit, goal)

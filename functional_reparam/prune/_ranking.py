@@ -1,0 +1,89 @@
+"""One tensor's scores, beside the entries that are still in the running."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .. import _torch_private as private
+from ._targets import Target, whole
+
+# Entries handled at a time: the temporaries of a piece stay in the processor's cache.
+PIECE = 1 << 17
+
+
+@dataclass(slots=True)
+class Ranking:
+    """Scores to prune by.
+
+    Attributes:
+        source: The scores, or with `absolute` the weights whose magnitudes they are.
+        alive: False where an entry is pruned already. There `source` may hold anything.
+        absolute: See `source`.
+    """
+
+    source: Tensor
+    alive: Tensor
+    absolute: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The floating-point type that holds these scores without rounding."""
+        wide = (torch.float64, torch.complex128, torch.int32, torch.int64)
+        return torch.float64 if self.source.dtype in wide else torch.float32
+
+    def values(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The scores."""
+        return (self.source.abs() if self.absolute else self.source).to(dtype or self.dtype)
+
+    def pieces(self) -> Iterator["Ranking"]:
+        """Flat parts, in the order of the entries."""
+        for source, alive in zip(pieces(self.source), pieces(self.alive), strict=True):
+            yield Ranking(source, alive, self.absolute)
+
+
+def pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Flat parts of a tensor in row-major order, with no large copy whatever its strides."""
+    if tensor.numel() <= PIECE:
+        if tensor.numel():
+            yield tensor.reshape(-1)
+        return
+    rows = PIECE // math.prod(tensor.shape[1:])
+    for part in tensor.split(rows) if rows else tensor.unbind():
+        yield from pieces(part)
+
+
+def is_eager(tensor: Tensor) -> bool:
+    """Whether Python may branch on the values, as it may not under `vmap` or a compiler."""
+    return private.has_values(tensor) and "Vmap" not in private.torch_func_stack()
+
+
+def count_true(mask: Tensor) -> Tensor:
+    """The number of set entries. `sum` would copy them all to 64 bits first."""
+    return mask.count_nonzero() if is_eager(mask) else mask.sum()
+
+
+def rank(target: Target, scores: dict[str, Tensor] | None, source: str = "scores") -> Ranking:
+    """Rank a target by checked scores, or else by magnitude. Refuse NaN, except under `vmap`."""
+    alive = target.alive()
+    if scores is None:
+        ranking = Ranking(target.weight_where_alive(), alive, absolute=True)
+        refuse_nan(ranking, f"The weight {target.name!r}")
+    else:
+        ranking = Ranking(whole(scores[target.name]).to(alive.device), alive)
+        refuse_nan(ranking, f"{source}[{target.name!r}]")
+    return ranking
+
+
+def refuse_nan(ranking: Ranking, label: str) -> None:
+    """Refuse NaN among the entries that are in the running."""
+    if is_eager(ranking.source) and any(
+        piece.source.sum().isnan() and (piece.source.isnan() & piece.alive).any()
+        for piece in ranking.pieces()
+    ):
+        raise ValueError(
+            f"{label} holds NaN, which cannot be ranked. Look for a diverged run or a bad batch, "
+            "or decide its rank by passing scores that went through nan_to_num()."
+        )

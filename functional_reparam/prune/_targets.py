@@ -1,0 +1,195 @@
+"""The tensors that carry a `Mask`, and reading their masks, weights and scores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch_private as private
+from .._autocast import without_autocast
+from .._chain import Chain
+from .._names import Patterns, as_patterns, describe, listing, matches, suggest
+from .._plan import Originals, Plan, Transforms, bind
+from .._protocol import Tensors
+from ..transforms import Mask
+
+_Value = TypeVar("_Value")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A plain detached tensor. A sharded one is gathered, so all ranks must ask together."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def nonzero(tensor: Tensor) -> Tensor:
+    """A mask of any dtype as a bool one."""
+    return tensor if tensor.dtype == torch.bool else tensor != 0
+
+
+def anywhere(flags: Tensor | bool) -> bool:
+    """Whether a flag is set, in any member of a `vmap` batch. False where values are unknown."""
+    if isinstance(flags, Tensor):
+        return private.has_values(flags) and private.any_in_batch(flags)
+    return flags
+
+
+@dataclass(slots=True)
+class Target:
+    """One tensor to prune.
+
+    Attributes:
+        name: What `transforms` calls it.
+        chain: Its chain.
+        keys: The keys of the last unbroken run of `Mask` links. Pruning sets the last of them.
+        start: The position of that run in the chain.
+        tensors: All originals.
+    """
+
+    name: str
+    chain: Chain
+    keys: list[str]
+    start: int
+    tensors: Tensors
+
+    @property
+    def key(self) -> str:
+        return self.keys[-1]
+
+    def alive(self) -> Tensor:
+        """The entries that are not yet pruned."""
+        alive = nonzero(whole(self.tensors[self.key]))
+        for key in self.keys[:-1]:
+            alive = alive & nonzero(whole(self.tensors[key]))
+        return alive
+
+    def weight(self) -> Tensor:
+        """The derived eval-mode weight."""
+        own = {key: whole(self.tensors[key]) for key in self.chain.fields}
+        device = own[self.key].device.type
+        return without_autocast(device, lambda: self.chain.derive(own, self.chain.context())[0])
+
+    def weight_where_alive(self) -> Tensor:
+        """Like `weight` with anything in the pruned entries, which often needs no copy."""
+        plain = all(type(link.transform) is Mask for link in self.chain.links)
+        if plain and all(self.tensors[key].dtype == torch.bool for key in self.keys):
+            return whole(self.tensors[self.chain.name])
+        return self.weight()
+
+
+def target_of(plan: Plan, tensors: Tensors, name: str) -> Target | None:
+    """The target for a tensor's first name, or None if it has no `Mask`."""
+    links = plan.chains[name].links if name in plan.chains else []
+    run: list[int] = []
+    for position, link in enumerate(links):
+        if isinstance(link.transform, Mask):
+            run = [*run, position] if position - 1 in run else [position]
+    if not run:
+        return None
+    keys = [links[position].keys["mask"] for position in run]
+    return Target(plan.given[name], plan.chains[name], keys, run[0], tensors)
+
+
+class Targets:
+    """The masked tensors of a model, in the module's order.
+
+    Attributes:
+        plan: The checked plan.
+        tensors: All originals.
+        masked: Every target, by first name.
+        chosen: Those that `only` leaves.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        originals: Originals,
+        transforms: Transforms,
+        only: Patterns | None = None,
+    ) -> None:
+        self.plan, self.tensors = bind(module, originals, transforms)
+        found = {name: target_of(self.plan, self.tensors, name) for name in self.plan.survey.slots}
+        self.masked = {name: target for name, target in found.items() if target is not None}
+        if not self.masked:
+            named = f" Only {listing(self.plan.given.values())} have transforms." * bool(transforms)
+            raise ValueError(
+                f"transforms has no Mask, so there is nothing to prune.{named} Put fr.Mask() on "
+                "the tensors to prune, with fr.init or fr.add_transforms."
+            )
+        wanted = self.masked.keys() if only is None else self._matching(only)
+        self.chosen = [target for name, target in self.masked.items() if name in wanted]
+
+    def _matching(self, only: Patterns) -> set[str]:
+        aliases = self.plan.survey.aliases
+        wanted: set[str] = set()
+        for pattern in as_patterns(only, "only"):
+            if pattern in aliases:
+                self._find(pattern, "only")
+            found = {slot.name for alias, slot in aliases.items() if matches(alias, [pattern])}
+            if not found & self.masked.keys():
+                names = [target.name for target in self.masked.values()]
+                raise ValueError(
+                    f"only={pattern!r} matches no tensor with a Mask."
+                    + (suggest(pattern, names) or f" There are {listing(names)}.")
+                )
+            wanted |= found
+        if not wanted:
+            raise ValueError("only is empty, so there is nothing to prune. None means all tensors.")
+        return wanted
+
+    def _find(self, name: str, source: str) -> Target:
+        for target in self.masked.values():
+            if name in target.keys:
+                raise ValueError(
+                    f"{source} names {name!r}, which is a mask's key. Use the tensor's name, "
+                    f"{target.name!r}."
+                )
+        first = self.plan.survey.find(name, source).name
+        if first not in self.masked:
+            raise ValueError(
+                f"{source} names {name!r}, which has no Mask in transforms. Leave it out, or give "
+                "it fr.Mask() with fr.init or fr.add_transforms."
+            )
+        return self.masked[first]
+
+    def by_name(self, given: Mapping[str, _Value], source: str) -> dict[str, _Value]:
+        """A user's mapping, with any alias of a tie replaced by the target's name."""
+        values: dict[str, _Value] = {}
+        spelt: dict[str, str] = {}
+        for alias, value in given.items():
+            name = self._find(alias, source).name
+            if name in values and values[name] is not value:
+                raise ValueError(
+                    f"{source} names both {spelt[name]!r} and {alias!r}, which are one tied "
+                    "tensor. Keep one of the two."
+                )
+            values[name], spelt[name] = value, alias
+        return values
+
+    def scores(self, given: Mapping[str, Tensor], source: str, needed: list[Target]) -> Tensors:
+        """A user's scores by target name, checked for all but their values."""
+        if not isinstance(given, Mapping):
+            raise TypeError(
+                f"{source} must be a dict from tensor name to tensor, not {describe(given)}."
+            )
+        scores = self.by_name(given, source)
+        missing = [target.name for target in needed if target.name not in scores]
+        if missing:
+            raise ValueError(
+                f"{source} is missing {listing(missing)}. Score every tensor to be pruned, or "
+                f"prune just the scored ones with only=list({source})."
+            )
+        for target in needed:
+            score, label = scores[target.name], f"{source}[{target.name!r}]"
+            if not isinstance(score, Tensor):
+                raise TypeError(f"{label} must be a tensor, not {describe(score)}.")
+            if score.shape != target.chain.shape:
+                raise ValueError(
+                    f"{label} has shape {tuple(score.shape)}, but the weight's shape "
+                    f"{target.chain.shape} is expected. Broadcast it with expand()."
+                )
+            if score.is_complex():
+                raise TypeError(f"{label} is complex and has no order. Pass its abs().")
+        return scores

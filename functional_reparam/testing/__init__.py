@@ -1,1 +1,5 @@
-__all__: list[str] = []
+"""The contract that every built-in transform passes, for checking your own. It needs no pytest."""
+
+from ._suite import CHECKS, check_transform
+
+__all__ = ["CHECKS", "check_transform"]

@@ -1,0 +1,129 @@
+"""Checks of `stackable` and `linear` against the plain `forward`."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._chain import Link
+from .._layout import IN_OUT, OUT_IN
+from .._protocol import Context, Tensors
+from ._calculus import Function, Plane, require_vmap_is_loop, stack, with_gradients
+from ._subject import Start, Subject, require, require_all_close, require_close
+
+_INPUT, _BIAS = "the layer's input", "the layer's bias"
+
+
+def check_stackable(subject: Subject) -> None:
+    for dtype in subject.precise_dtypes:
+        start = subject.start(dtype)
+        for position, link in enumerate(start.chain.links):
+            if link.transform.stackable:
+                _require_stacks(start, position, link, training=False)
+                _require_stacks(start, position, link, training=True)
+
+
+def _require_stacks(start: Start, position: int, link: Link, training: bool) -> None:
+    chain, count = start.chain, 3
+    ctx = chain.context(training)
+    what = f"a stack through {link.transform!r} with training={training}"
+
+    def members(tensors: Tensors) -> list[Tensors]:
+        return [{key: value[index] for key, value in tensors.items()} for index in range(count)]
+
+    def step(x: object, tensors: Tensors, ctx: Context) -> Tensors:
+        weight, state = link.transform.step(x, link.own(tensors), ctx)
+        return {"the result": weight} | state
+
+    def input_of(tensors: Tensors) -> Tensor:
+        return chain.derive(tensors, chain.context(), position)[0]
+
+    def looped(tensors: Tensors) -> Tensors:
+        return stack([step(input_of(member), member, ctx) for member in members(tensors)])
+
+    def stacked(tensors: Tensors) -> Tensors:
+        x = torch.stack(list(map(input_of, members(tensors)))) if position else chain.input(tensors)
+        return step(x, tensors, dataclasses.replace(ctx, name=f"not {ctx.name}"))
+
+    # Each member has its own init, so that state and fixed tensors differ too.
+    weights = [start.derive(start.moved()) for _ in range(count)]
+    starts = [start.subject.start(start.dtype, weight) for weight in weights]
+    points = [stack([each.moved() for each in starts]) for _ in range(2)]
+    expected = looped(points[0])
+    require_all_close(stacked(points[0]), expected, what)
+    if not training or len(expected) > 1:
+        result = "the result"
+        _require_same(
+            lambda t: stacked(t)[result], lambda t: looped(t)[result], points, start, what
+        )
+
+
+@dataclass(frozen=True)
+class LinearPaths:
+    """A linear layer's output by both ways, from the chain's tensors and `arguments`."""
+
+    fast: Function
+    plain: Function
+    arguments: Tensors
+
+
+def linear_paths(
+    start: Start, batch: tuple[int, ...] = (2, 3), bias: bool = True
+) -> LinearPaths | None:
+    """None unless the chain ends in a link with `linear`, on a linear layer's matrix."""
+    chain = start.chain
+    if not chain.links or len(chain.shape) != 2 or chain.layout not in (OUT_IN, IN_OUT):
+        return None
+    link, ctx = chain.links[-1], chain.context()
+    linear: Callable[..., Tensor] | None = link.transform.linear
+    if linear is None:
+        return None
+
+    def fast(tensors: Tensors) -> Tensor:
+        x, _ = chain.derive(tensors, ctx, -1)
+        return linear(x, link.own(tensors), ctx, tensors[_INPUT], tensors.get(_BIAS))
+
+    def plain(tensors: Tensors) -> Tensor:
+        weight, _ = chain.derive(tensors, ctx)
+        matrix = weight if chain.layout == OUT_IN else weight.mT
+        return torch.nn.functional.linear(tensors[_INPUT], matrix, tensors.get(_BIAS))
+
+    shapes = {_INPUT: (*batch, chain.shape[chain.layout.in_dim])}
+    if bias:
+        shapes[_BIAS] = (chain.shape[chain.layout.out_dim],)
+    device = start.subject.weight.device
+    arguments = {k: torch.randn(v, dtype=start.dtype, device=device) for k, v in shapes.items()}
+    return LinearPaths(fast, plain, arguments)
+
+
+def check_linear(subject: Subject) -> None:
+    what = "linear() against forward()"
+    for dtype in subject.dtypes:
+        start = subject.start(dtype)
+        for batch, bias in (((), True), ((4,), False), ((2, 3), True)):
+            if paths := linear_paths(start, batch, bias):
+                point = start.moved() | paths.arguments
+                found = paths.fast(point)
+                require(found.dtype == dtype, f"linear() gives {found.dtype} for {dtype}")
+                require_close(found, paths.plain(point), f"{what} in {dtype}")
+    for dtype in subject.precise_dtypes:
+        start = subject.start(dtype)
+        if paths := linear_paths(start):
+            arguments = paths.arguments
+            points = [start.moved() | {k: v * n for k, v in arguments.items()} for n in (1, 2)]
+            _require_same(paths.fast, paths.plain, points, start, what)
+
+
+def _require_same(
+    fast: Function, plain: Function, points: list[Tensors], start: Start, what: str
+) -> None:
+    """Fail unless the fast way has the plain one's derivatives, and batches."""
+    arguments = [key for key in points[0] if key not in start.tensors]
+    plane = Plane(points[0], start.keys() + arguments, plain(points[0]))
+    plane.require_derivatives(fast, plane.by_autograd(plain), f"the plain path ({what})", 1e-8)
+    both = with_gradients(fast, plane)
+    require_vmap_is_loop(both, points, list(points[0]), f"vmap of {what}")
+    if arguments:
+        require_vmap_is_loop(both, points, [_INPUT], f"per-sample gradients of {what}")

@@ -1,0 +1,151 @@
+"""A transform on a layer, and the points at which the checks look at it."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._chain import Chain
+from .._derive import derive
+from .._init import init
+from .._plan import bind
+from .._protocol import Tensors
+
+# The error, as a share of the largest entry, that counts as rounding.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What `check_transform` was given."""
+
+    transform: Any
+    layer: nn.Module
+    name: str
+    constraint: Callable[[Tensor, float], Any] | None
+    members: Sequence[Tensor]
+    definition: Callable[[Tensors, Tensors], Tensor] | None
+    overrides: Mapping[str, Tensor]
+    dtypes: Sequence[torch.dtype]
+    backend: str
+
+    @property
+    def weight(self) -> Tensor:
+        path, _, attribute = self.name.rpartition(".")
+        weight: Tensor = getattr(self.layer.get_submodule(path), attribute)
+        return weight.detach()
+
+    @property
+    def precise_dtypes(self) -> list[torch.dtype]:
+        """Double precision, for each kind of number among `dtypes`."""
+        return list(dict.fromkeys(precise(dtype) for dtype in self.dtypes))
+
+    def start(self, dtype: torch.dtype, weight: Tensor | None = None) -> "Start":
+        """Run `init` on a copy of the layer that holds `weight`, by default its own."""
+        if weight is None:
+            weight = self.weight
+            if dtype.is_complex and not weight.is_complex():
+                weight = weight + 1j * weight.flatten().roll(1).view(weight.shape).double()
+            elif weight.is_complex() and not dtype.is_complex:
+                weight = weight.real
+        layer = copy.deepcopy(self.layer)
+        path, _, attribute = self.name.rpartition(".")
+        setattr(layer.get_submodule(path), attribute, nn.Parameter(weight.to(dtype, copy=True)))
+        transforms = {self.name: self.transform}
+        params, buffers = init(layer, transforms, requires_grad=False)
+        plan, tensors = bind(layer, (params, buffers), transforms)
+        chain = plan.chains[self.name]
+        own = {key: tensors.pop(key) for key in chain.fields}
+        return Start(self, layer, chain, own, tensors, dtype)
+
+
+@dataclass(frozen=True)
+class Start:
+    """The result of one `init`: the chain's `tensors`, and the layer's `others`."""
+
+    subject: Subject
+    layer: nn.Module
+    chain: Chain
+    tensors: Tensors
+    others: Tensors
+    dtype: torch.dtype
+
+    def derive(self, tensors: Tensors) -> Tensor:
+        """The weight in eval mode."""
+        name = self.subject.name
+        return derive(self.layer, self.others | tensors, {name: self.subject.transform})[name]
+
+    def train(self, tensors: Tensors) -> tuple[Tensor, Tensors]:
+        """The weight in training mode, and the updates."""
+        return self.chain.derive(tensors, self.chain.context(training=True))
+
+    def keys(self, *excluded: str) -> list[str]:
+        """The keys that can have a gradient, but for those with an excluded role."""
+        return [
+            key
+            for key, field in self.chain.fields.items()
+            if field.role not in ("state", *excluded) and is_inexact(self.tensors[key])
+        ]
+
+    def overridden(self) -> Tensors:
+        """The first tensors, with the caller's in place."""
+        tensors = dict(self.tensors)
+        for key, value in self.subject.overrides.items():
+            tensors[key] = value.to(tensors[key]) if is_inexact(tensors[key]) else value
+        return tensors
+
+    def moved(self, tensors: Tensors | None = None) -> Tensors:
+        """A nearby point with no trainable zero left, since zeros hide most mistakes."""
+        tensors = self.overridden() if tensors is None else dict(tensors)
+        for key in self.keys("fixed"):
+            old = tensors[key]
+            noise = torch.randn_like(old)
+            tensors[key] = old + 0.3 * noise / (1 + noise.abs()) * torch.where(old == 0, 1, old)
+        return tensors
+
+    def has_running_state(self) -> bool:
+        return bool(self.train(self.tensors)[1])
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def precise(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64
+
+
+def in_double(tensor: Tensor) -> Tensor:
+    return tensor.to(precise(tensor.dtype)) if is_inexact(tensor) else tensor
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return _TOLERANCE[dtype.to_real()]
+
+
+def require(condition: Any, message: str) -> None:
+    """Fail a check. `assert` would vanish under `python -O`."""
+    if not condition:
+        raise AssertionError(message)
+
+
+def require_close(found: Tensor, expected: Tensor, what: str, share: float | None = None) -> None:
+    """Fail unless the error is at most a share of the largest entry, by default rounding."""
+    shapes = f"shape {tuple(found.shape)} where {tuple(expected.shape)} is expected"
+    require(found.shape == expected.shape, f"{what}: {shapes}")
+    if not is_inexact(found) or not found.numel():
+        require(torch.equal(found, expected), f"{what}: the entries differ")
+        return
+    error = (in_double(found) - in_double(expected)).abs().max().item()
+    share = tolerance(found.dtype) if share is None else share
+    allowed = share * expected.abs().max().item() + 1e-14
+    require(error <= allowed, f"{what}: off by {error:.3g}, and {allowed:.3g} is allowed")
+
+
+def require_all_close(found: Tensors, expected: Tensors, what: str) -> None:
+    require(found.keys() == expected.keys(), f"{what}: {list(found)} against {list(expected)}")
+    for key in expected:
+        require_close(found[key], expected[key], f"{what}, {key}")

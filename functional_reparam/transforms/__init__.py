@@ -3,5 +3,6 @@
 from ._low_rank import LowRank
 from ._mask import Dropout, Mask
 from ._norms import SpectralNorm, WeightNorm
+from ._orthogonal import Orthogonal
 
-__all__ = ["Dropout", "LowRank", "Mask", "SpectralNorm", "WeightNorm"]
+__all__ = ["Dropout", "LowRank", "Mask", "Orthogonal", "SpectralNorm", "WeightNorm"]

@@ -21,6 +21,15 @@ def require_count(owner: object, option: str, least: int = 1) -> None:
         )
 
 
+def require_choice(owner: object, option: str, choices: tuple[object, ...]) -> None:
+    """Refuse an option that is none of `choices`."""
+    value = getattr(owner, option)
+    if not any(type(value) is type(choice) and value == choice for choice in choices):
+        raise ValueError(
+            f"{type(owner).__name__}'s {option} must be one of {choices}, not {value!r}."
+        )
+
+
 def resolve_dim(dim: Dim, ctx: Context) -> int:
     """A dimension of the weight, counted from the end so that it also fits a stack of weights."""
     ndim = len(ctx.shape)

@@ -1,8 +1,30 @@
 """The built-in transforms, one family a file. The package's top level exports them."""
 
+from ._definite import PositiveDefinite, PositiveSemidefinite
+from ._invertible import DeterminantOne, Invertible
 from ._low_rank import LowRank
 from ._mask import Dropout, Mask
-from ._norms import SpectralNorm, WeightNorm
+from ._norms import Sphere, WeightNorm
 from ._orthogonal import Orthogonal
+from ._singular_values import BoundedSingularValues, FixedRank
+from ._spectral_norm import SpectralNorm
+from ._structure import Skew, Symmetric, Triangular
 
-__all__ = ["Dropout", "LowRank", "Mask", "Orthogonal", "SpectralNorm", "WeightNorm"]
+__all__ = [
+    "BoundedSingularValues",
+    "DeterminantOne",
+    "Dropout",
+    "FixedRank",
+    "Invertible",
+    "LowRank",
+    "Mask",
+    "Orthogonal",
+    "PositiveDefinite",
+    "PositiveSemidefinite",
+    "Skew",
+    "SpectralNorm",
+    "Sphere",
+    "Symmetric",
+    "Triangular",
+    "WeightNorm",
+]

@@ -5,19 +5,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors, Transform
-from ._shared import as_matrix, from_matrix, matrix_shape, or_one, require_count, resolve_dim
+from .._protocol import Context, Field, Tensors
+from ._matrix import MatrixTransform, largest, rounding
+from ._shared import or_one, require_count
 
 
 @dataclass(frozen=True)
-class LowRank(Transform):
+class LowRank(MatrixTransform):
     """`W = L R`, stored as `<tensor>_left` (out, rank) and `<tensor>_right` (rank, in).
 
-    A convolution's kernel counts as part of its input. A weight of higher rank is projected by its
-    truncated singular value decomposition. It must be the first link of its chain.
+    A weight of higher rank is projected by its truncated singular value decomposition (Eckart and
+    Young 1936). It must be the first link of its chain.
 
     Attributes:
         rank: The largest rank that the weight can have.
+        batched: See `Orthogonal`. A convolution's kernel counts as part of its input.
 
     Example:
         >>> params, _ = fr.init(nn.Linear(6, 4, bias=False), {"weight": fr.LowRank(2)})
@@ -27,32 +29,34 @@ class LowRank(Transform):
 
     rank: int
 
+    stackable = True
+
     def __post_init__(self) -> None:
         require_count(self, "rank")
 
     def fields(self, ctx: Context) -> dict[str, Field]:
-        if len(ctx.shape) < 2:
-            raise ValueError(f"LowRank needs a matrix, but {ctx.name!r} has shape {ctx.shape}.")
-        rows, columns = matrix_shape(ctx, resolve_dim("out", ctx))
-        if self.rank > min(rows, columns):
-            raise ValueError(
-                f"{ctx.name!r} is {rows} by {columns} and cannot have rank {self.rank}."
-            )
+        self.require_rank(self.rank, ctx)
+        batch, rows, columns = self.shape(ctx)
+        if self.is_transposed(ctx):
+            rows, columns = columns, rows
         return {
-            "left": Field((rows, self.rank), "input"),
-            "right": Field((self.rank, columns), "input"),
+            "left": Field((*batch, rows, self.rank), "input"),
+            "right": Field((*batch, self.rank, columns), "input"),
         }
 
     def right_inverse(
         self, weight: Tensor, own: Tensors, ctx: Context
     ) -> tuple[tuple[Tensor, Tensor], Tensors]:
-        matrix = as_matrix(weight, ctx, resolve_dim("out", ctx))
-        precise = matrix.to(torch.promote_types(matrix.dtype, torch.float64))
-        u, values, vh = torch.linalg.svd(precise, full_matrices=False)
-        root = values[: self.rank].sqrt()
-        # Two zero factors would both have a zero gradient.
-        left, right = u[:, : self.rank] * root, or_one(root)[:, None] * vh[: self.rank]
-        return (left.to(weight.dtype), right.to(weight.dtype)), own
+        matrix = self.precise(weight, ctx)
+        matrix = matrix.mT if self.is_transposed(ctx) else matrix
+        u, values, vh = torch.linalg.svd(matrix, full_matrices=False)
+        # A pair of zero factors would have no gradient, so the right one keeps a usable size.
+        scales = torch.where(values > rounding(values, weight.dtype), values, largest(values))
+        roots = or_one(scales).sqrt()
+        left = (u * (values / roots).unsqueeze(-2))[..., : self.rank]
+        right = (roots.unsqueeze(-1) * vh)[..., : self.rank, :]
+        return (left.to(weight), right.to(weight)), own
 
     def forward(self, x: tuple[Tensor, Tensor], own: Tensors, ctx: Context) -> Tensor:
-        return from_matrix(x[0] @ x[1], ctx, resolve_dim("out", ctx))
+        matrix = x[0] @ x[1]
+        return self.weight(matrix.mT if self.is_transposed(ctx) else matrix, ctx)

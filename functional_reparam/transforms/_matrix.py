@@ -61,6 +61,10 @@ class MatrixTransform(Transform):
         """Undo `matrices`."""
         return matrices if self._is_stored_as_is(ctx) else from_matrix(matrices, *self._single(ctx))
 
+    def is_transposed(self, ctx: Context) -> bool:
+        """Whether `matrices` has the layer's outputs as its columns."""
+        return ctx.layout.out_dim == len(ctx.shape) - 1 and self._is_stored_as_is(ctx)
+
     def precise(self, weight: Tensor, ctx: Context) -> Tensor:
         """The weight as matrices in double precision, for a decomposition."""
         title = type(self).__name__
@@ -103,6 +107,12 @@ def diagonal(x: Tensor) -> Tensor:
 def largest(values: Tensor) -> Tensor:
     """The size of each matrix, from its singular values or eigenvalues."""
     return values.abs().amax(-1, keepdim=True)
+
+
+def slack(dtype: torch.dtype) -> float:
+    """How far rounding can carry a singular value or an eigenvalue, as a share of the largest."""
+    eps = torch.finfo(dtype).eps
+    return eps if eps > 1e-4 else 64 * eps
 
 
 def rounding(values: Tensor, dtype: torch.dtype) -> Tensor:

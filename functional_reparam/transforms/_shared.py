@@ -1,7 +1,7 @@
 """Pieces that several transforms use."""
 
 import math
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
@@ -27,6 +27,30 @@ def require_choice(owner: object, option: str, choices: tuple[object, ...]) -> N
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(
             f"{type(owner).__name__}'s {option} must be one of {choices}, not {value!r}."
+        )
+
+
+def require_number(
+    owner: object, option: str, *, above: float | None = None, least: float = 0
+) -> None:
+    """Refuse an option that is not a finite number above `above`, or else from `least` up."""
+    value = getattr(owner, option)
+    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+    if not (
+        is_number and value < math.inf and (value >= least if above is None else value > above)
+    ):
+        bound = f"of at least {least}" if above is None else f"greater than {above}"
+        raise ValueError(
+            f"{type(owner).__name__}'s {option} must be a finite number {bound}, not {value!r}."
+        )
+
+
+def require_dim(owner: Any, whole: bool) -> None:
+    """Refuse a `dim` that names no dimension. With `whole`, None stands for the whole tensor."""
+    if type(owner.dim) is not int and owner.dim != "out" and not (whole and owner.dim is None):
+        raise ValueError(
+            f"{type(owner).__name__}'s dim must be an integer or 'out'{', or None' * whole}, "
+            f"not {owner.dim!r}."
         )
 
 

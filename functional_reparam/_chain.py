@@ -176,4 +176,5 @@ def _stated_layout(
     dims = (layout.out_dim, layout.in_dim)
     if not all(-ndim <= dim < ndim for dim in dims) or shape[0] % layout.groups:
         raise ValueError(f"{layout} does not fit {name!r}, of shape {shape}.")
-    return Layout(layout.out_dim % ndim, layout.in_dim % ndim, layout.groups, layout.known)
+    out_dim, in_dim = layout.out_dim % ndim, layout.in_dim % ndim
+    return Layout(out_dim, in_dim, layout.groups, lookup=layout.lookup, known=layout.known)

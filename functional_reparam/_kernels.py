@@ -1,5 +1,6 @@
 """Stand-ins, used only under `torch.func`, for fused kernels that its transforms cannot enter."""
 
+import traceback
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -18,16 +19,28 @@ _Result = TypeVar("_Result")
 _FUSED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag)
 
 
-def with_composable_kernels(survey: Survey, call: Callable[[], _Result]) -> _Result:
-    """Run `call`, with the stand-ins if a `torch.func` transform is running and may need them."""
+def with_composable_kernels(
+    survey: Survey, call: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> _Result:
+    """Run `call(args, kwargs)`, with the stand-ins if `torch.func` is running and may need them."""
     if torch.compiler.is_compiling() or not private.in_torch_func():
-        return call()
+        return call(args, kwargs)
     if all(is_stock(type(m)) and not isinstance(m, _FUSED) for m in survey.modules):
-        return call()
+        return call(args, kwargs)
+    args = tuple(map(_recurrent.with_plain_sizes, args))
+    kwargs = {key: _recurrent.with_plain_sizes(value) for key, value in kwargs.items()}
     mode = _Composable()
+    # The second drop covers an interrupt that lands just before the first.
     try:
-        with mode:
-            return call()
+        try:
+            mode.__enter__()  # type: ignore[no-untyped-call]
+            return call(args, kwargs)
+        except KeyboardInterrupt as interrupt:
+            # torch may have been about to put the mode back, and would when its frames are freed.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise
+        finally:
+            private.drop_mode(mode)
     finally:
         private.drop_mode(mode)
 
@@ -89,6 +102,7 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
 _REPLACEMENTS: dict[Any, Callable[..., Any]] = _recurrent.REPLACEMENTS | {
     functional.scaled_dot_product_attention: _attention,
     functional.multi_head_attention_forward: _multi_head_attention,
+    private.MASK_IS_LEFT_ALIGNED: lambda *args: False,
     functional.embedding: _embedding(functional.embedding),
     functional.embedding_bag: _embedding(functional.embedding_bag),
 }

@@ -1,6 +1,6 @@
 """Which dimension of a weight is its layer's output, and which its input."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from torch import nn
 
@@ -17,6 +17,7 @@ class Layout:
         in_dim: The dimension that indexes its inputs.
         groups: The groups of a convolution. They divide dimension 0, and dimension 1 holds one
             group's share.
+        lookup: Whether the layer's input is an index, as an embedding's is.
         known: False when the layer is not recognised and (out, in, ...) is only assumed.
 
     Example:
@@ -26,6 +27,8 @@ class Layout:
     out_dim: int = 0
     in_dim: int = 1
     groups: int = 1
+    _: KW_ONLY
+    lookup: bool = False
     known: bool = True
 
     def __post_init__(self) -> None:
@@ -35,6 +38,7 @@ class Layout:
 
 OUT_IN = Layout(0, 1)
 IN_OUT = Layout(1, 0)
+LOOKUP = Layout(1, 0, lookup=True)
 ASSUMED = Layout(0, 1, known=False)
 
 _CONVOLUTIONS = (
@@ -63,7 +67,7 @@ def layout_of(owner: nn.Module, attribute: str, ndim: int) -> Layout:
         if isinstance(owner, _CONVOLUTIONS):
             return Layout(1, 0, owner.groups) if owner.transposed else Layout(0, 1, owner.groups)
         if isinstance(owner, (nn.Embedding, nn.EmbeddingBag)):
-            return IN_OUT
+            return LOOKUP
         if any(is_conv1d(cls) for cls in type(owner).__mro__):
             return IN_OUT
     if isinstance(owner, (nn.RNNBase, nn.RNNCellBase)) and attribute.startswith("weight_"):

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from ._torch_private import BUFFERS, CHILDREN, PARAMETERS
 
@@ -56,6 +57,11 @@ class Survey:
             self.paths.append(path)
         elif index in ancestors:
             return
+        if isinstance(module, ScriptModule):
+            raise TypeError(
+                f"{call_it(path)} is scripted or traced by torch.jit and keeps its weights in C++. "
+                "Use the original."
+            )
         self._by_path[path] = index
         state = module.__dict__
         for kind in (PARAMETERS, BUFFERS):
@@ -125,6 +131,11 @@ class Survey:
 def holder(module: nn.Module, kind: str) -> dict[str, Any]:
     """The dict in which a module keeps its tensors of one kind."""
     return module.__dict__[kind] if kind else module.__dict__
+
+
+def call_it(path: str) -> str:
+    """How a sentence about the module at this path begins."""
+    return f"The submodule {path[:-1]!r}" if path else "The module"
 
 
 def describe(value: object) -> str:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence
+
+from . import _torch_private as private
 
 _State = tuple[Tensor, ...]
 # From the input's and the hidden state's shares of the gates, and the state, to the next state.
@@ -115,7 +118,7 @@ def _layers(
 
 def _sequence(cell: _Cell, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     if not isinstance(args[2], bool):  # Packed: the batch sizes come before the state.
-        return _layers(cell, input, args[0].tolist(), *args[1:])
+        return _layers(cell, input, _sizes(args[0]), *args[1:])
     *args_of_layers, batch_first = args
     steps = input.transpose(0, 1) if batch_first else input
     length, batch = steps.shape[:2]
@@ -124,9 +127,55 @@ def _sequence(cell: _Cell, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     return output.transpose(0, 1) if batch_first else output, *finals
 
 
+def _sizes(tensor: Tensor) -> list[int]:
+    sizes = private.same_in_batch(tensor)
+    if sizes is None:
+        raise RuntimeError(
+            "Under vmap all members must have the same sequence lengths, or their packed shapes "
+            "would differ. Run the padded sequences, and mask the outputs."
+        )
+    return sizes
+
+
+def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    steps, longest_first = padded.transpose(0, 1) if batch_first else padded, _sizes(lengths)
+    if (
+        longest_first != sorted(longest_first, reverse=True)
+        or len(longest_first) != steps.shape[1]
+        or not 0 < longest_first[-1] <= longest_first[0] <= len(steps)
+    ):
+        raise RuntimeError(
+            f"The lengths {longest_first} must be positive, in decreasing order, and fit a "
+            f"batch of {steps.shape[1]} with {len(steps)} steps."
+        )
+    sizes = [sum(length > step for length in longest_first) for step in range(longest_first[0])]
+    rows = torch.cat([steps[step, :size] for step, size in enumerate(sizes)])
+    return rows, torch.tensor(sizes, device="cpu")
+
+
+def _pad(
+    rows: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, total: int
+) -> tuple[Tensor, Tensor]:
+    sizes = _sizes(batch_sizes)
+    steps = [
+        torch.cat([step, rows.new_full((sizes[0] - len(step), *rows.shape[1:]), value)])
+        for step in rows.split(sizes + [0] * (total - len(sizes)))
+    ]
+    lengths = [sum(size > index for size in sizes) for index in range(sizes[0])]
+    return torch.stack(steps, 1 if batch_first else 0), torch.tensor(lengths, device="cpu")
+
+
+def with_plain_sizes(value: Any) -> Any:
+    """Packing under `vmap` batches the batch sizes too, and torch's layers cannot read those."""
+    if not isinstance(value, PackedSequence):
+        return value
+    return value._replace(batch_sizes=torch.tensor(_sizes(value.batch_sizes), device="cpu"))
+
+
 _CELLS = {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     getattr(torch, name + suffix): functools.partial(kernel, cell)
     for name, cell in _CELLS.items()
     for suffix, kernel in (("", _sequence), ("_cell", _one_step))
 }
+REPLACEMENTS |= {private.PACK: _pack, private.PAD: _pad}

@@ -170,7 +170,7 @@ class Rebinder:
         if isinstance(value, weakref.ProxyTypes):
             return weakref.proxy(self._shared(_behind(value)))
         if isinstance(value, weakref.WeakMethod):
-            return weakref.WeakMethod(self._shared(value()))
+            return weakref.WeakMethod(self._rebuild(value()))
         if isinstance(value, weakref.ref):
             return weakref.ref(self._shared(value()))
         if isinstance(value, (tuple, frozenset)):

@@ -126,6 +126,9 @@ class Replica:
             if group not in copied:
                 copied[group] = _traced(self._survey.modules[index].__dict__[key], stand_ins)
             self.modules[index].__dict__[key] = copied[group]
+        for twin in self.modules:
+            if twin.__dict__[BUFFERS] and type(twin).register_buffer is nn.Module.register_buffer:
+                twin.__dict__["register_buffer"] = _RegisterBuffer(twin)
 
     def finish(self) -> None:
         """Hand what the call collected to the user's own collectors."""
@@ -229,6 +232,16 @@ def _traced(value: Any, stand_ins: dict[int, Any]) -> Any:
     if isinstance(value, (dict, list, tuple, deque)):
         raise RuntimeError(f"Under torch.compile a module cannot hold a {type(value).__name__}.")
     return value
+
+
+class _RegisterBuffer:
+    """Assigning to a buffer reads `register_buffer.__func__`, which dynamo fails on in a copy."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.__func__, self.module = nn.Module.register_buffer, module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.__func__(self.module, *args, **kwargs)
 
 
 def _deep_copier(tensors: list[Tensor]) -> Callable[[Any], Any]:

@@ -1,5 +1,6 @@
 """One call: originals, then derived weights, then a replica, then output and updates."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +49,9 @@ def run(
 
     written = _written(survey)
     derived = _derive(plan, tensors, options, written)
-    replica, buffers, statistics = _seat(plan, derived, written, options.training)
+    for name in written:
+        derived.weights[name] = _writable(derived.weights[name], (args, kwargs))
+    replica, buffers, statistics = _seat(plan, derived, options.training)
     if prepare is not None:
         prepare(replica.modules)
 
@@ -83,17 +86,22 @@ def _derive(plan: Plan, tensors: Tensors, options: Options, written: set[str]) -
     return derived
 
 
-def _seat(
-    plan: Plan, derived: Derived, written: set[str], training: bool | None
-) -> tuple[Replica, Tensors, set[str]]:
+def _writable(weight: Tensor, arguments: object) -> Tensor:
+    """A copy that is batched wherever an argument is, so that it can take in values from them."""
+    if private.in_torch_func():
+        for argument in guards.tensors_in(arguments):
+            weight = weight + argument.new_zeros((), dtype=weight.dtype, device=weight.device)
+    return weight.clone()
+
+
+def _seat(plan: Plan, derived: Derived, training: bool | None) -> tuple[Replica, Tensors, set[str]]:
     """The replica, its copies of the buffers by path, and a set for its norm layers to fill."""
     survey = plan.survey
     seated: dict[str, Any] = dict(derived.weights)
     buffers: Tensors = {}
     for name, slot in survey.slots.items():
-        if slot.kind == BUFFERS or name in written:
-            seated[name] = seated[name].clone()
         if slot.kind == BUFFERS:
+            seated[name] = seated[name].clone()
             for index, _, attribute in slot.sites.values():
                 buffers[survey.paths[index] + attribute] = seated[name]
     for name, weight in derived.deferred.items():
@@ -141,10 +149,8 @@ def _call(
     target, prefix = (root, "") if method is None else (_Method(root, method), "module.")
     carried = {prefix + path: tensor for path, tensor in buffers.items()}
 
-    def call() -> Any:
-        return functional_call(target, carried, args, kwargs, tie_weights=False)
-
-    output = with_composable_kernels(survey, call)
+    call = functools.partial(functional_call, target, carried, tie_weights=False)
+    output = with_composable_kernels(survey, call, args, kwargs)
     for path in list(buffers):
         buffers[path] = carried.get(prefix + path)  # type: ignore[assignment]
     return output

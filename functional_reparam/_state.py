@@ -34,7 +34,9 @@ def changed(
         elif returned:
             updates[key] = new
         elif torch.compiler.is_compiling():
-            private.refuse_write_in_graph(old, new, _lost([key]))
+            same = ~_unequal(old, new).any()
+            same = _in_all_members(same) if private.in_torch_func() else same
+            private.assert_in_graph(same, _lost([key]))
     if updates and not returned:
         raise RuntimeError(_lost(list(updates)))
     return updates
@@ -46,8 +48,21 @@ def differs(old: Tensor, new: Tensor) -> bool:
         return differs(old.to_dense(), new.to_dense())
     if not private.in_torch_func() and torch.equal(old, new):
         return False
-    unequal = (old != new) & ((old == old) | (new == new))
-    return private.any_in_batch(unequal)
+    return private.any_in_batch(_unequal(old, new))
+
+
+def _unequal(old: Tensor, new: Tensor) -> Tensor:
+    return (old != new) & ((old == old) | (new == new))
+
+
+@torch.library.custom_op("functional_reparam::in_all_members", mutates_args=())
+def _in_all_members(flag: Tensor) -> Tensor:
+    """One flag for a whole `vmap` batch, because an assertion cannot take a batched one."""
+    return flag.clone()
+
+
+_in_all_members.register_fake(lambda flag: torch.empty_like(flag))
+_in_all_members.register_vmap(lambda info, dims, flag: (_in_all_members(flag.all()), None))
 
 
 def _lost(keys: list[str]) -> str:

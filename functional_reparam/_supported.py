@@ -1,11 +1,10 @@
 """Modules that cannot be run purely, and the way out of each."""
 
-import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
 from . import _torch_private as private
-from ._names import Survey
+from ._names import Survey, call_it
 from ._replica import is_stock
 
 
@@ -17,13 +16,10 @@ def refuse_unsupported(survey: Survey) -> None:
             continue
         problem = _problem(module)
         if problem:
-            where = f"The submodule {path[:-1]!r}" if path else "The module"
-            raise TypeError(f"{where} {problem}")
+            raise TypeError(f"{call_it(path)} {problem}")
 
 
 def _problem(module: nn.Module) -> str:
-    if isinstance(module, torch.jit.ScriptModule):
-        return "is scripted or traced by torch.jit and keeps its weights in C++. Use the original."
     if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return (
             f"is a {type(module).__name__}, which works on its own parameters only. Pass its "

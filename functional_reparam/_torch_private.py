@@ -30,6 +30,10 @@ RNN_WEIGHT_REFS = "_flat_weight_refs"
 RNN_NAMES = "_flat_weights_names"
 # The base class that BatchNorm, InstanceNorm and SyncBatchNorm share.
 NORM_LAYER = nn.modules.batchnorm._NormBase
+# The kernels under pack_padded_sequence and pad_packed_sequence, and the test with which
+# TransformerEncoder chooses nested tensors. None of them has a rule for vmap.
+PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
+MASK_IS_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 # Where module.compile() keeps its compiled call, which is bound to that very module.
 COMPILED_CALL = "_compiled_call_impl"
 
@@ -132,19 +136,17 @@ def any_in_batch(flags: Tensor) -> bool:
         return bool(inner.any())
 
 
-def refuse_write_in_graph(old: Tensor, new: Tensor, message: str) -> None:
-    """Raise, from traced code, if the copy `new` of `old` has been written."""
-    if in_torch_func():
-        # vmap has no rule for an assertion, but the tracer's stand-in counts the writes.
-        if torch.compiler.is_dynamo_compiling():
-            torch._dynamo.comptime.comptime(_refuse_written_stand_in)
-    else:
-        torch._assert_async(((old == new) | ((old != old) & (new != new))).all(), message)
+def same_in_batch(tensor: Tensor) -> list[int] | None:
+    """The entries of a vector, if all members of the running `vmap` batches agree on them."""
+    entries = [unwrapped(entry) for entry in tensor.unbind()]
+    with torch._C._DisableFuncTorch():
+        values = [entry.unique().tolist() for entry in entries]
+    return [value[0] for value in values] if all(len(value) == 1 for value in values) else None
 
 
-def _refuse_written_stand_in(frame: Any) -> None:
-    if version(unwrapped(frame.get_local("new").as_proxy().node.meta["example_value"])):
-        raise RuntimeError(frame.get_local("message").as_python_constant())
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    """A check on a value that `torch.compile` and `torch.export` keep in the graph."""
+    torch._assert_async(condition, message)
 
 
 def in_backward() -> bool:
@@ -163,7 +165,7 @@ def node_number(node: Any) -> int:
 
 
 def drop_mode(mode: TorchFunctionMode) -> None:
-    """Leave a mode if it is still on, as it is when an interrupt lands in `__exit__`."""
+    """Leave a mode if it is on. After an interrupt it may or may not be."""
     if torch.overrides._get_current_function_mode() is mode:
         mode.__exit__(None, None, None)
 

@@ -13,6 +13,13 @@ from ._torch_private import is_differentiated
 
 _Tree = TypeVar("_Tree")
 _Path = tuple[Any, ...]
+_Function = Callable[[Tensor], Tensor]
+
+# optree sorts dict keys, which fails on the tensors that key an optimizer's state. The switch is
+# not thread-safe, so it is turned once, for a namespace of our own.
+_NAMESPACE = "functional_reparam"
+_UNSORTED = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
+_UNSORTED.__enter__()
 
 
 def apply(fn: Callable[[Tensor], Tensor], tree: _Tree) -> _Tree:
@@ -29,7 +36,7 @@ def apply(fn: Callable[[Tensor], Tensor], tree: _Tree) -> _Tree:
         >>> fr.apply(torch.neg, {"w": torch.ones(2, requires_grad=True), "step": 3})
         {'w': tensor([-1., -1.], requires_grad=True), 'step': 3}
     """
-    return _map(lambda tensor, paths: fn(tensor), tree, "apply", keep_non_leaves=False)
+    return _map(lambda tensor, paths: fn, tree, "apply", keep_non_leaves=False)
 
 
 def clone(tree: _Tree) -> _Tree:
@@ -40,7 +47,7 @@ def clone(tree: _Tree) -> _Tree:
         >>> fr.clone(inner)
         {'w': tensor([2., 2.], requires_grad=True)}
     """
-    return _map(lambda tensor, paths: tensor.clone(), tree, "clone", keep_non_leaves=False)
+    return _map(lambda tensor, paths: torch.clone, tree, "clone", keep_non_leaves=False)
 
 
 def to(
@@ -79,16 +86,16 @@ def to(
     target = None if device is None else torch.device(device)
     excluded = as_patterns(exclude, "exclude")
 
-    def move(tensor: Tensor, paths: list[_Path]) -> Tensor:
+    def mover(tensor: Tensor, paths: list[_Path]) -> _Function:
         cast = dtype
         kept = any(_keeps_dtype(tensor, path, excluded) for path in paths)
         if cast is None or kept or not is_inexact(tensor):
             cast = tensor.dtype
         elif tensor.is_complex() and not cast.is_complex:
             cast = torch.promote_types(cast, torch.complex64)
-        return tensor.to(device=target, dtype=cast, non_blocking=non_blocking)
+        return lambda value: value.to(device=target, dtype=cast, non_blocking=non_blocking)
 
-    return _map(move, tree, "to", keep_non_leaves=True)
+    return _map(mover, tree, "to", keep_non_leaves=True)
 
 
 def _keeps_dtype(tensor: Tensor, path: _Path, excluded: tuple[str, ...]) -> bool:
@@ -122,9 +129,15 @@ def refuse_differentiated(tensor: Tensor, caller: str, where: str) -> None:
 
 
 def _map(
-    fn: Callable[[Tensor, list[_Path]], Tensor], tree: _Tree, caller: str, keep_non_leaves: bool
+    choose: Callable[[Tensor, list[_Path]], _Function],
+    tree: _Tree,
+    caller: str,
+    keep_non_leaves: bool,
 ) -> _Tree:
-    paths, leaves, structure = optree.tree_flatten_with_path(typing.cast(Any, tree))
+    """`choose` sees a tensor and all its paths, and gives the function for it and its `.grad`."""
+    paths, leaves, structure = optree.tree_flatten_with_path(
+        typing.cast(Any, tree), namespace=_NAMESPACE
+    )
     found: dict[int, tuple[Tensor, list[_Path]]] = {}
     for path, leaf in zip(paths, leaves, strict=True):
         if isinstance(leaf, Tensor):
@@ -139,12 +152,14 @@ def _map(
     results: dict[int, Tensor] = {}
     with torch.no_grad():
         for tensor, tensor_paths in found.values():
-            _map_tensor(fn, tensor, tensor_paths, results, keep_non_leaves)
+            _map_tensor(
+                choose(tensor, tensor_paths), tensor, tensor_paths, results, keep_non_leaves
+            )
     return typing.cast(_Tree, structure.unflatten([results.get(id(leaf), leaf) for leaf in leaves]))
 
 
 def _map_tensor(
-    fn: Callable[[Tensor, list[_Path]], Tensor],
+    fn: _Function,
     tensor: Tensor,
     paths: list[_Path],
     results: dict[int, Tensor],
@@ -152,7 +167,7 @@ def _map_tensor(
 ) -> Tensor:
     if id(tensor) in results:
         return results[id(tensor)]
-    value = fn(tensor, paths)
+    value = fn(tensor)
     if not isinstance(value, Tensor):
         raise TypeError(
             f"fn must return a tensor, but for {_where(paths[0])} gave {describe(value)}."
@@ -182,4 +197,6 @@ def _hides_tensors(leaf: object) -> bool:
         contents = list(leaf)
     else:
         contents = [] if isinstance(leaf, type) else list(getattr(leaf, "__dict__", {}).values())
-    return any(isinstance(item, Tensor) for item in optree.tree_leaves(contents))
+    return any(
+        isinstance(item, Tensor) for item in optree.tree_leaves(contents, namespace=_NAMESPACE)
+    )

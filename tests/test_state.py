@@ -1,0 +1,163 @@
+import pytest
+import torch
+from torch import nn
+from torch.func import grad, jvp, vmap
+from torch.nn import functional
+from torch.testing import assert_close
+
+import functional_reparam as fr
+from tests.oracle import Pruned, score
+
+WAYS_OUT = "return_updates=True.*eval"
+
+
+class Custom(nn.Module):
+    def __init__(self, write):
+        super().__init__()
+        self.write = write
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("var", torch.ones(4))
+
+    def forward(self, x):
+        self.write(self, x.detach())
+        return x
+
+
+NORMS = {
+    "batch": lambda: nn.BatchNorm1d(4),
+    "cumulative": lambda: nn.BatchNorm1d(4, momentum=None),
+    "instance": lambda: nn.InstanceNorm1d(4, track_running_stats=True),
+}
+STATEFUL = NORMS | {
+    "functional": lambda: Custom(
+        lambda m, x: functional.batch_norm(x, m.mean, m.var, training=True)
+    ),
+    "data": lambda: Custom(lambda m, x: m.mean.data.add_(x.mean())),
+    "rebound": lambda: Custom(lambda m, x: setattr(m, "mean", m.mean + x.mean())),
+}
+
+
+def after_convolution(make):
+    return Pruned(lambda: nn.Sequential(nn.Conv1d(2, 4, 1), make()))
+
+
+def state_of(case):
+    return dict(case.plain.named_buffers())
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_merged_updates_follow_an_ordinary_module(kind):
+    case = after_convolution(STATEFUL[kind])
+    net = case.net(return_updates=True)
+    for x in torch.randn(3, 5, 2, 6):
+        before = fr.clone(case.buffers)
+        output, updates = net(x)
+        assert_close(case.buffers, before, atol=0, rtol=0)
+        case.buffers |= updates
+        assert_close(output, case.plain(x))
+        assert_close({key: case.buffers[key] for key in state_of(case)}, state_of(case))
+    assert "0.weight_mask" not in updates
+
+
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_dropping_state_raises(kind):
+    case = after_convolution(STATEFUL[kind])
+    before = fr.clone(case.buffers)
+    with pytest.raises(RuntimeError, match=WAYS_OUT):
+        case.net()(torch.randn(5, 2, 6))
+    assert_close(case.buffers, before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", NORMS)
+def test_eval_mode_has_no_updates(kind):
+    case, x = after_convolution(NORMS[kind]), torch.randn(5, 2, 6)
+    output, updates = case.net(training=False, return_updates=True)(x)
+    assert updates == {}
+    assert_close(output, case.plain.eval()(x))
+
+
+def test_state_that_is_absent_unused_or_nan_is_no_change():
+    model = nn.ModuleDict(
+        {"used": nn.BatchNorm1d(4, track_running_stats=False), "idle": nn.BatchNorm1d(4)}
+    )
+    model.register_buffer("missing", torch.tensor(float("nan")))
+    x = torch.randn(3, 4)
+    assert_close(
+        fr.reparametrize(model, fr.init(model, {}), {}, method="used")(x), model["used"](x)
+    )
+
+
+def test_a_spectral_norm_whose_state_is_dropped_raises():
+    layer, transforms = nn.Linear(1, 1), {"weight": fr.SpectralNorm()}
+    with pytest.raises(RuntimeError, match=f"'weight_u', 'weight_v'.*{WAYS_OUT}"):
+        fr.reparametrize(layer, fr.init(layer, transforms), transforms)(torch.ones(1))
+
+
+@pytest.mark.parametrize("kind", NORMS)
+def test_state_under_grad_and_vmap(kind):
+    case, xs = after_convolution(NORMS[kind]), torch.randn(2, 5, 2, 6)
+
+    def loss(params, x):
+        output, updates = case.net(params, return_updates=True)(x)
+        return score(output), updates
+
+    batched = vmap(grad(loss, has_aux=True), (None, 0))(case.params, xs)
+    for index, x in enumerate(xs):
+        fresh = after_convolution(NORMS[kind])
+        expected = fresh.plain_gradients(score(fresh.plain(x)))
+        member = tuple({key: value[index] for key, value in part.items()} for part in batched)
+        for grads, updates in (member, grad(loss, has_aux=True)(case.params, x)):
+            assert_close(grads, expected, atol=1e-4, rtol=1e-4)
+            assert_close(
+                {key: (case.buffers | updates)[key] for key in state_of(fresh)}, state_of(fresh)
+            )
+
+
+@pytest.mark.parametrize("kind", ["batch", "instance", "functional", "rebound"])
+@pytest.mark.parametrize("transform", ["grad", "vmap", "jvp"])
+def test_dropping_state_raises_under_torch_func(kind, transform):
+    case, x = after_convolution(STATEFUL[kind]), torch.randn(5, 2, 6)
+    stacked = fr.apply(lambda t: torch.stack([t, t]), case.buffers)
+    with pytest.raises(RuntimeError, match=WAYS_OUT):
+        if transform == "grad":
+            grad(lambda p: score(case.net(p)(x)))(case.params)
+        elif transform == "jvp":
+            jvp(case.net(), (x,), (x,))
+        else:
+            vmap(lambda b: case.net(buffers=b)(x))(stacked)
+
+
+def test_a_shared_norm_layer_is_updated_at_each_use():
+    def build():
+        norm = nn.BatchNorm1d(4)
+        return nn.Sequential(norm, nn.Linear(4, 4), norm)
+
+    case, x = Pruned(build), torch.randn(5, 4)
+    _, updates = case.net(return_updates=True)(x)
+    case.plain(x)
+    assert_close(updates, state_of(case))
+
+
+@pytest.mark.parametrize(
+    ("write", "transforms", "message"),
+    [
+        (
+            lambda m, x: m.register_buffer("late", x),
+            {},
+            "creates the buffer 'late'.*persistent=False",
+        ),
+        (lambda m, x: setattr(m, "mean", None), {}, "removes the buffer 'mean'"),
+        (lambda m, x: m.mean.add_(1), {"mean": torch.neg}, "writes the derived buffer 'mean'"),
+    ],
+)
+def test_state_that_the_originals_cannot_hold(write, transforms, message):
+    model = Custom(write)
+    net = fr.reparametrize(model, fr.init(model, transforms), transforms, return_updates=True)
+    with pytest.raises(RuntimeError, match=message):
+        net(torch.ones(4))
+
+
+def test_a_cache_may_be_made_during_the_call():
+    model = Custom(lambda m, x: m.register_buffer("cache", x, persistent=False))
+    fr.reparametrize(model, fr.init(model, {}), {})(torch.ones(4))
+    assert not hasattr(model, "cache")

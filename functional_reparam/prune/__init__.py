@@ -1,6 +1,36 @@
 """Pruning as pure functions: scores, a pattern, a distribution and a schedule, chosen freely."""
 
+from ._erk import erk
 from ._masks import masks
 from ._patterns import Block, Channel, NofM
+from ._regrow import regrow
+from ._reset import reset_optimizer, reset_state
+from ._schedules import cosine_schedule, polynomial_schedule
+from ._scores import gradient_scores, magnitude_scores, random_scores, taylor_scores
+from ._tickets import current_masks, overlap, rewind, shuffle, sparsity
+from ._top_k import TopK
+from ._wanda import wanda_scores
 
-__all__ = ["Block", "Channel", "NofM", "masks"]
+__all__ = [
+    "Block",
+    "Channel",
+    "NofM",
+    "TopK",
+    "cosine_schedule",
+    "current_masks",
+    "erk",
+    "gradient_scores",
+    "magnitude_scores",
+    "masks",
+    "overlap",
+    "polynomial_schedule",
+    "random_scores",
+    "regrow",
+    "reset_optimizer",
+    "reset_state",
+    "rewind",
+    "shuffle",
+    "sparsity",
+    "taylor_scores",
+    "wanda_scores",
+]

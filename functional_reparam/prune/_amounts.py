@@ -1,5 +1,6 @@
 """How much to prune: a fraction or a count, as a number or as a tensor."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -55,6 +56,13 @@ def fraction(value: Any, label: str, hint: str = "") -> Number:
     if anywhere(number > 1):
         raise ValueError(f"{problem} {shown(number)}. Write 0.5 for 50%{hint}.")
     return number.double() if isinstance(number, Tensor) else float(number)
+
+
+def real(value: Any, label: str) -> float:
+    """A checked finite Python number that is not negative."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"{label} must be a finite number of at least 0, not {value!r}.")
+    return float(value)
 
 
 def _count(value: Any, label: str) -> Number:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,15 @@ def whole(tensor: Tensor) -> Tensor:
     """A plain detached tensor. A sharded one is gathered, so all ranks must ask together."""
     tensor = tensor.detach()
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def placed_like(flags: Tensor, tensor: Any) -> Tensor:
+    """Whole flags on the device of `tensor`, and sharded as it is."""
+    if not hasattr(tensor, "full_tensor"):
+        return flags.to(tensor.device)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(flags, tensor.device_mesh, tensor.placements, src_data_rank=None)
 
 
 def nonzero(tensor: Tensor) -> Tensor:
@@ -193,3 +202,9 @@ class Targets:
             if score.is_complex():
                 raise TypeError(f"{label} is complex and has no order. Pass its abs().")
         return scores
+
+
+def require_over(over: str) -> None:
+    """Refuse an `over` that is neither of the two that need no layout."""
+    if over not in ("tensor", "global"):
+        raise ValueError(f"over must be 'tensor' or 'global', not {over!r}.")

@@ -1,0 +1,192 @@
+"""Masks as values: reading, measuring, comparing and shuffling them, and rewinding under them."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, cast, overload
+
+import torch
+from torch import Tensor, nn
+
+from .._names import describe, listing
+from .._plan import Originals, Plan, Transforms, flatten, parts_of, restructure
+from .._tree import leaf_like
+from ..transforms import Mask
+from ._radix import prune_together
+from ._ranking import Ranking, count_true
+from ._scores import uniform
+from ._targets import Targets, require_over, whole
+
+_Originals = TypeVar("_Originals", bound=Originals)
+Masks = Mapping[str, Tensor]
+
+
+def current_masks(
+    module: nn.Module, originals: Originals, transforms: Transforms
+) -> dict[str, Tensor]:
+    """Return the present masks as `masks` would: bool, by key, and without the other buffers.
+
+    Example:
+        >>> layer, transforms = nn.BatchNorm1d(2), {"weight": fr.Mask()}
+        >>> fr.prune.current_masks(layer, fr.init(layer, transforms), transforms)
+        {'weight_mask': tensor([True, True])}
+    """
+    return {target.key: target.alive() for target in Targets(module, originals, transforms).chosen}
+
+
+def _checked(masks: Masks, label: str) -> dict[str, Tensor]:
+    way_out = "Pass what fr.prune.masks or fr.prune.current_masks returns."
+    if not isinstance(masks, Mapping):
+        raise TypeError(f"{label} must be a dict of bool masks, not {describe(masks)}. {way_out}")
+    if not masks:
+        raise ValueError(f"{label} is empty. {way_out}")
+    for key, mask in masks.items():
+        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+            came = mask.dtype if isinstance(mask, Tensor) else describe(mask)
+            raise TypeError(f"{label}[{key!r}] must be a bool mask, not {came}. {way_out}")
+    return {key: whole(mask) for key, mask in masks.items()}
+
+
+def _ratios(counts: dict[str, tuple[Any, Any]], over: str, if_empty: float) -> Any:
+    require_over(over)
+
+    def ratio(part: Tensor, total: Tensor | int) -> Tensor:
+        return torch.where(torch.as_tensor(total == 0), if_empty, part.double() / total)
+
+    if over == "tensor":
+        return {key: ratio(*pair) for key, pair in counts.items()}
+    return ratio(*map(sum, zip(*counts.values(), strict=True)))  # type: ignore[arg-type]
+
+
+@overload
+def sparsity(masks: Masks, *, over: Literal["global"] = ...) -> Tensor: ...
+@overload
+def sparsity(masks: Masks, *, over: Literal["tensor"]) -> dict[str, Tensor]: ...
+def sparsity(masks: Masks, *, over: str = "global") -> Any:
+    """Return the fraction of entries that bool masks prune: overall, or by key `over="tensor"`.
+
+    Results are float64 scalars on the CPU, so that this works under `vmap`. For a table of the
+    zeros in all derived tensors, see `fr.summary`.
+
+    Example:
+        >>> masks = {"a": torch.tensor([True, False]), "b": torch.tensor([False, False])}
+        >>> float(fr.prune.sparsity(masks)), float(fr.prune.sparsity(masks, over="tensor")["a"])
+        (0.75, 0.5)
+    """
+    counts = {
+        key: (mask.numel() - count_true(mask).cpu(), mask.numel())
+        for key, mask in _checked(masks, "masks").items()
+    }
+    return _ratios(counts, over, if_empty=0.0)
+
+
+@overload
+def overlap(first: Masks, second: Masks, *, over: Literal["global"] = ...) -> Tensor: ...
+@overload
+def overlap(first: Masks, second: Masks, *, over: Literal["tensor"]) -> dict[str, Tensor]: ...
+def overlap(first: Masks, second: Masks, *, over: str = "global") -> Any:
+    """Return the entries that both sets of masks keep, as a fraction of those that either keeps.
+
+    This is the Jaccard index: 1 for equal masks, and about `d / (2 − d)` for independent ones of
+    density `d`. The results are as those of `sparsity`.
+
+    Example:
+        >>> first, second = torch.tensor([[True, True, False], [True, False, False]])
+        >>> float(fr.prune.overlap({"a": first}, {"a": second}))
+        0.5
+    """
+    ones, others = _checked(first, "first"), _checked(second, "second")
+    _require_alike(ones, others, ("first", "second"))
+    counts = {}
+    for key, one in ones.items():
+        other = others[key].to(one.device)
+        counts[key] = (count_true(one & other).cpu(), count_true(one | other).cpu())
+    return _ratios(counts, over, if_empty=1.0)
+
+
+def _require_alike(one: Masks, other: Masks, labels: tuple[str, str]) -> None:
+    for label, extra in zip(labels, (one.keys() - other, other.keys() - one), strict=True):
+        if extra:
+            raise ValueError(
+                f"{labels[0]} and {labels[1]} must have the same keys, but only {label} has "
+                f"{listing(sorted(extra))}."
+            )
+    for key in one:
+        if one[key].shape != other[key].shape:
+            raise ValueError(
+                f"{key!r} has shape {tuple(one[key].shape)} in {labels[0]}, but "
+                f"{tuple(other[key].shape)} in {labels[1]}."
+            )
+
+
+def shuffle(
+    masks: Masks,
+    *,
+    over: Literal["tensor", "global"] = "tensor",
+    generator: torch.Generator | None = None,
+) -> dict[str, Tensor]:
+    """Return random masks that keep as many entries: the control for a lottery ticket.
+
+    For a stack of masks use `vmap(shuffle, randomness="different")`. A plain call would take the
+    stack for one tensor.
+
+    Args:
+        masks: Bool masks by key.
+        over: `"tensor"` keeps each mask's count, and `"global"` only their total.
+        generator: None is torch's global generator.
+
+    Example:
+        >>> fr.prune.shuffle({"weight_mask": torch.arange(10) < 3})["weight_mask"].sum()
+        tensor(3)
+    """
+    require_over(over)
+    given, shuffled = _checked(masks, "masks"), {}
+    for keys in [list(given)] if over == "global" else [[key] for key in given]:
+        pool = [given[key] for key in keys]
+        rankings = [Ranking(uniform(mask, generator), torch.ones_like(mask)) for mask in pool]
+        count = sum(mask.numel() - count_true(mask).cpu() for mask in pool)
+        shuffled.update(dict(zip(keys, prune_together(rankings, count), strict=True)))
+    return shuffled
+
+
+def rewind(
+    module: nn.Module, originals: Originals, transforms: Transforms, snapshot: _Originals
+) -> _Originals:
+    """Return a copy of earlier originals with the present masks (Frankle and Carbin 2019).
+
+    Everything else goes back, running statistics included. The result has the structure of
+    `snapshot` and holds fresh leaves, so make a new optimizer for it. It works under `vmap`, and
+    on stacks of originals outside it.
+
+    Args:
+        module: The program.
+        originals: Its present tensors, of which only the masks are read.
+        transforms: Its transforms.
+        snapshot: Earlier originals, kept with `fr.clone`.
+
+    Example:
+        >>> layer, transforms = nn.Linear(4, 2), {"weight": fr.Mask()}
+        >>> params, buffers = fr.init(layer, transforms)
+        >>> snapshot = fr.clone((params, buffers))  # Then train, and prune:
+        >>> buffers |= fr.prune.masks(layer, (params, buffers), transforms, 0.25)
+        >>> params, buffers = fr.prune.rewind(layer, (params, buffers), transforms, snapshot)
+        >>> torch.equal(params["weight"], layer.weight), int(buffers["weight_mask"].sum())
+        (True, 6)
+    """
+    now, then = flatten(originals), flatten(snapshot)
+    _require_alike(now, then, ("originals", "snapshot"))
+    links = [
+        link for chain in Plan(module, transforms, now).chains.values() for link in chain.links
+    ]
+    keys = [link.keys["mask"] for link in links if isinstance(link.transform, Mask)]
+    missing = [key for key in keys if key not in now]
+    if missing or not keys:
+        problem = f"originals is missing {listing(missing)}" if keys else "transforms has no Mask"
+        raise ValueError(
+            f"{problem}, so there are no masks to carry over. Pass all of (params, buffers), with "
+            "the transforms that made them."
+        )
+    source = then | {key: now[key] for key in keys}
+    parts = [
+        {key: leaf_like(source[key].detach().clone(), old) for key, old in part.items()}
+        for part in parts_of(snapshot)
+    ]
+    return cast(_Originals, restructure(snapshot, parts))

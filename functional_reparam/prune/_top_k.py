@@ -1,0 +1,87 @@
+"""A mask that is chosen anew on every call, and learned through a straight-through gradient."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from .._protocol import Context, Field, Tensors, Transform
+from ..transforms._shared import require_count, widen
+from ._amounts import fraction
+from ._select import prune_entries
+from ._views import from_rows, known_layout, require_runs, to_rows
+
+
+@dataclass(frozen=True)
+class TopK(Transform):
+    """`W = X ⊙ M`, where `M` keeps the highest of the trainable scores `<tensor>_scores`.
+
+    The backward pass treats the selection as the identity, so a score's gradient is `X ⊙ ∂L/∂W`,
+    and pruned entries can come back. Over trained weights this is movement pruning (Sanh et al.
+    2020), and over frozen ones edge-popup (Ramanujan et al. 2020). The scores start as `|X|`.
+    Counts and ties are as in `fr.prune.masks`, and NaN ranks as infinity.
+
+    Attributes:
+        sparsity: The fraction of entries that is pruned.
+        over: Where entries compete: in the whole `"tensor"`, within each `"output"`, or, for a
+            number m, within each run of m inputs. `TopK(0.5, over=4)` is 2:4.
+        learned: False stores no scores and ranks by `|X|`. The whole gradient of `W` then passes
+            to `X`, pruned entries included.
+
+    Example:
+        >>> layer, transforms = nn.Linear(4, 2), {"weight": fr.prune.TopK(0.75)}
+        >>> params, buffers = fr.init(layer, transforms)
+        >>> list(params)
+        ['weight', 'weight_scores', 'bias']
+        >>> fr.derive(layer, params, transforms)["weight"].count_nonzero()
+        tensor(2)
+    """
+
+    sparsity: float
+    _: KW_ONLY
+    over: Literal["tensor", "output"] | int = "tensor"
+    learned: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sparsity", float(fraction(self.sparsity, "TopK's sparsity")))
+        if not isinstance(self.learned, bool):
+            raise ValueError(f"TopK's learned must be True or False, not {self.learned!r}.")
+        if not isinstance(self.over, str):
+            require_count(self, "over")
+        elif self.over not in ("tensor", "output"):
+            raise ValueError(
+                f"TopK's over must be 'tensor', 'output' or a number of inputs, not {self.over!r}."
+            )
+
+    def fields(self, ctx: Context) -> dict[str, Field]:
+        if self.over == "output":
+            known_layout(ctx.name, ctx.shape, ctx.layout, "TopK(over='output')")
+        elif self.over != "tensor":
+            require_runs(ctx.name, ctx.shape, ctx.layout, self.over, f"TopK(over={self.over})")
+        return {"scores": Field(ctx.shape, "trainable")} if self.learned else {}
+
+    def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
+        if not self.learned:
+            return weight, {}
+        if not own:
+            return weight, {"scores": weight.abs()}
+        # Learned scores stay, unless they would hide a part of the weight.
+        hides = ((weight != 0) & ~self._kept(own["scores"], ctx)).any()
+        scores = own["scores"]
+        return weight, {"scores": torch.where(hides, weight.abs().to(scores.dtype), scores)}
+
+    def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
+        if not self.learned:
+            return x - x.detach() * ~self._kept(x.abs(), ctx)
+        scores = own["scores"]
+        return x * (scores - scores.detach() + self._kept(scores, ctx)).to(x.dtype)
+
+    def _kept(self, scores: Tensor, ctx: Context) -> Tensor:
+        scores = widen(scores.detach())
+        if self.over == "tensor":
+            count = round(self.sparsity * scores.numel())
+            return prune_entries(scores.reshape(-1), None, count).reshape(ctx.shape)
+        rows = to_rows(scores, ctx.layout, None if self.over == "output" else self.over)
+        kept = prune_entries(rows, None, round(self.sparsity * rows.shape[-1]))
+        return from_rows(kept, ctx.shape, ctx.layout)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._names import describe
-from ._targets import Targets, anywhere
+from ._targets import Targets, anywhere, on_host
 
 Number: TypeAlias = float | Tensor
 
@@ -38,8 +38,7 @@ def _scalar(value: Any, label: str) -> Number:
                 "an amount, map over them with torch.func.vmap."
             )
         if value.dtype != torch.bool and not value.is_complex():
-            # Not every device has double precision, which exact counts need.
-            return value.detach() if value.is_meta else value.detach().cpu()
+            return on_host(value.detach())
     elif isinstance(value, Real) and not isinstance(value, bool):
         return int(value) if isinstance(value, Integral) else float(value)
     raise TypeError(f"{label} must be a real number, not {describe(value)}.")

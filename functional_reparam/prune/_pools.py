@@ -10,7 +10,7 @@ from ._patterns import Block, Channel, NofM, grouping
 from ._radix import prune_together
 from ._ranking import Ranking, count_true
 from ._select import prune_entries, prune_groups
-from ._targets import Target, anywhere
+from ._targets import Target, anywhere, on_host
 from ._views import fan_in, from_rows, known_layout, require_runs, to_rows
 
 
@@ -22,7 +22,7 @@ def unstructured(pool: list[Target], rankings: list[Ranking], amount: Amount) ->
     """Single entries, all of the pool against each other."""
     size = sum(ranking.alive.numel() for ranking in rankings)
     count = amount.entries(size, _title(pool))
-    pruned = size - sum(count_true(ranking.alive).cpu() for ranking in rankings)
+    pruned = size - sum(count_true(ranking.alive) for ranking in rankings)
     if anywhere(pruned > count):
         raise amount.too_low(pruned, size, _title(pool))
     return prune_together(rankings, count)
@@ -34,7 +34,7 @@ def per_output(target: Target, ranking: Ranking, amount: Amount) -> Tensor:
     layout = known_layout(target.name, shape, target.chain.layout, "over='output'")
     alive = to_rows(ranking.alive, layout)
     count, pruned = amount.entries(alive.shape[-1], title), (~alive).sum(-1)
-    if anywhere(pruned.cpu() > count):
+    if anywhere(on_host(pruned) > count):
         raise amount.too_low(pruned, alive.shape[-1], title)
     return from_rows(prune_entries(to_rows(ranking.values(), layout), alive, count), shape, layout)
 
@@ -112,6 +112,6 @@ def _nearest(
     goal = value * (outputs if amount.is_count else size // unit)
     pruned = size - alive.sum(-1)
     # An earlier call with this very amount may have rounded up by half a group.
-    if anywhere(2 * pruned.cpu() - max(widths) > 2 * unit * goal):
+    if anywhere(2 * on_host(pruned) - max(widths) > 2 * unit * goal):
         raise amount.too_low(pruned, size, title)
     return prune_groups(norms, alive, size, unit, goal)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_private as private
-from ._targets import Target, whole
+from ._targets import Target, on_host, whole
 
 # Entries handled at a time: the temporaries of a piece stay in the processor's cache.
 PIECE = 1 << 17
@@ -61,8 +61,8 @@ def is_eager(tensor: Tensor) -> bool:
 
 
 def count_true(mask: Tensor) -> Tensor:
-    """The number of set entries. `sum` would copy them all to 64 bits first."""
-    return mask.count_nonzero() if is_eager(mask) else mask.sum()
+    """The number of set entries, on the host. `sum` would copy them all to 64 bits first."""
+    return on_host(mask.count_nonzero() if is_eager(mask) else mask.sum())
 
 
 def rank(target: Target, scores: dict[str, Tensor] | None, source: str = "scores") -> Ranking:

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from .._names import Patterns
 from .._plan import Originals, Transforms, parts_of, restructure
 from .._protocol import Tensors
-from .._tree import leaf_like
 from ._amounts import Number, amounts
 from ._radix import prune_together
 from ._ranking import Ranking, count_true, rank, refuse_nan
 from ._scores import uniform
-from ._targets import Target, Targets, nonzero, placed_like, require_over, whole
+from ._targets import Target, Targets, nonzero, placed_like, renewed, require_over, whole
 
 _Originals = TypeVar("_Originals", bound=Originals)
 
@@ -81,7 +80,7 @@ def regrow(
     for pool in [chosen] if over == "global" else [[target] for target in chosen]:
         before = [rank(target, drop, "drop_scores") for target in pool]
         size = sum(ranking.alive.numel() for ranking in before)
-        alive = cast(Tensor, sum(count_true(ranking.alive).cpu() for ranking in before))
+        alive = cast(Tensor, sum(count_true(ranking.alive) for ranking in before))
         moved = (alive.double() * shares[pool[0].name].value).round().long()
         kept = prune_together(before, size - alive + moved)
         candidates = [_candidates(t, k, grow, generator) for t, k in zip(pool, kept, strict=True)]
@@ -90,7 +89,10 @@ def regrow(
             new = grown[target.chain.name] = comes & ~old.alive
             changed |= _rewired(target, stays | comes, new)
     parts = [
-        {key: leaf_like(changed[key], old) if key in changed else old for key, old in part.items()}
+        {
+            key: renewed(changed[key], x, "regrow", key) if key in changed else x
+            for key, x in part.items()
+        }
         for part in parts_of(originals)
     ]
     return cast(_Originals, restructure(originals, parts)), grown

@@ -162,6 +162,11 @@ def _gradients(
     for batch in batches:
         for name, gradient in differentiate(chosen, batch).items():
             totals[name] = totals[name] + gradient if name in totals else widen(gradient)
+    if not totals:
+        raise ValueError(
+            "loss(net, batch) has no gradient in the weights to score. Compute it by calling net, "
+            "not the module, and outside torch.inference_mode()."
+        )
     unused = [target.name for target in targets.chosen if target.chain.name not in totals]
     if unused:
         warnings.warn(
@@ -178,10 +183,7 @@ def _autograd(objective: Callable[[Tensors, Any], Tensor]) -> Callable[[Tensors,
         with torch.enable_grad():
             value = objective(leaves, batch)
         if not value.requires_grad:
-            raise ValueError(
-                "loss(net, batch) has no gradient in the weights. Compute it by calling net, not "
-                "the module, and outside torch.inference_mode()."
-            )
+            return {}
         found = torch.autograd.grad(value, list(leaves.values()), allow_unused=True)
         return {name: g.to_dense() for name, g in zip(leaves, found, strict=True) if g is not None}
 

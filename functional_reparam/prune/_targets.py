@@ -13,6 +13,7 @@ from .._chain import Chain
 from .._names import Patterns, as_patterns, describe, listing, matches, suggest
 from .._plan import Originals, Plan, Transforms, bind
 from .._protocol import Tensors
+from .._tree import leaf_like, refuse_differentiated
 from ..transforms import Mask
 
 _Value = TypeVar("_Value")
@@ -31,6 +32,17 @@ def placed_like(flags: Tensor, tensor: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(flags, tensor.device_mesh, tensor.placements, src_data_rank=None)
+
+
+def on_host(number: Tensor) -> Tensor:
+    """Counts are worked out on the CPU, since not every device has double precision."""
+    return number if number.is_meta else number.cpu()
+
+
+def renewed(value: Tensor, old: Tensor, caller: str, key: str) -> Tensor:
+    """`value` as the leaf that replaces `old`. `torch.func` forbids setting `requires_grad`."""
+    refuse_differentiated(old, f"prune.{caller}", repr(key))
+    return value.detach() if private.in_torch_func() else leaf_like(value, old)
 
 
 def nonzero(tensor: Tensor) -> Tensor:

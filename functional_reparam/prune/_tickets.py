@@ -8,12 +8,11 @@ from torch import Tensor, nn
 
 from .._names import describe, listing
 from .._plan import Originals, Plan, Transforms, flatten, parts_of, restructure
-from .._tree import leaf_like
 from ..transforms import Mask
 from ._radix import prune_together
 from ._ranking import Ranking, count_true
 from ._scores import uniform
-from ._targets import Targets, require_over, whole
+from ._targets import Targets, renewed, require_over, whole
 
 _Originals = TypeVar("_Originals", bound=Originals)
 Masks = Mapping[str, Tensor]
@@ -72,7 +71,7 @@ def sparsity(masks: Masks, *, over: str = "global") -> Any:
         (0.75, 0.5)
     """
     counts = {
-        key: (mask.numel() - count_true(mask).cpu(), mask.numel())
+        key: (mask.numel() - count_true(mask), mask.numel())
         for key, mask in _checked(masks, "masks").items()
     }
     return _ratios(counts, over, if_empty=0.0)
@@ -98,7 +97,7 @@ def overlap(first: Masks, second: Masks, *, over: str = "global") -> Any:
     counts = {}
     for key, one in ones.items():
         other = others[key].to(one.device)
-        counts[key] = (count_true(one & other).cpu(), count_true(one | other).cpu())
+        counts[key] = (count_true(one & other), count_true(one | other))
     return _ratios(counts, over, if_empty=1.0)
 
 
@@ -142,7 +141,7 @@ def shuffle(
     for keys in [list(given)] if over == "global" else [[key] for key in given]:
         pool = [given[key] for key in keys]
         rankings = [Ranking(uniform(mask, generator), torch.ones_like(mask)) for mask in pool]
-        count = sum(mask.numel() - count_true(mask).cpu() for mask in pool)
+        count = sum(mask.numel() - count_true(mask) for mask in pool)
         shuffled.update(dict(zip(keys, prune_together(rankings, count), strict=True)))
     return shuffled
 
@@ -186,7 +185,10 @@ def rewind(
         )
     source = then | {key: now[key] for key in keys}
     parts = [
-        {key: leaf_like(source[key].detach().clone(), old) for key, old in part.items()}
+        {
+            key: renewed(source[key].detach().clone(), old, "rewind", key)
+            for key, old in part.items()
+        }
         for part in parts_of(snapshot)
     ]
     return cast(_Originals, restructure(snapshot, parts))

@@ -1,0 +1,216 @@
+"""peft's `adapter_config.json`: what its options mean, and which of them we can follow."""
+
+# ruff: noqa: RUF009
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+# The modules that peft saves whole for a task, whether or not the config lists them.
+_CLASSIFIERS = ("classifier", "score", "pre_classifier")
+HEADS_OF_TASK: dict[str | None, tuple[str, ...]] = {
+    None: (),
+    "CAUSAL_LM": (),
+    "SEQ_2_SEQ_LM": (),
+    "FEATURE_EXTRACTION": (),
+    "SEQ_CLS": _CLASSIFIERS,
+    "TOKEN_CLS": _CLASSIFIERS,
+    "QUESTION_ANS": ("qa_outputs",),
+}
+MERGE_IN_PEFT = "Merge the adapter into its model with peft's merge_and_unload() instead."
+
+_NOT_IMPLEMENTED = (
+    "alora_invocation_tokens arrow_config enable_lora kasa_config layer_replication lora_bias "
+    "megatron_config monteclora_config target_parameters trainable_token_indices use_bdlora "
+    "use_qalora velora_config"
+)
+# Records, the settings of initialisers, and what the tensors or the layers' classes tell anyway.
+_WITHOUT_EFFECT = (
+    "astra_config auto_mapping base_model_name_or_path corda_config eva_config fan_in_fan_out "
+    "inference_mode init_lora_weights loftq_config lora_ga_config megatron_core merge_weights "
+    "peft_type qalora_group_size revision runtime_config"
+)
+# The other initialisers, such as PiSSA and LoftQ, rewrite the base weights.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_rank(value: Any) -> bool:
+    return _is_number(value) and value >= 1 and value == int(value)
+
+
+def _is_regex(value: Any) -> bool:
+    try:
+        re.compile(f"(.*)({value})")
+    except re.error:
+        return False
+    return isinstance(value, str)
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and all(type(item) is kind for item in value)
+
+
+def _is_table_of(fits: Callable[[Any], bool], value: Any) -> bool:
+    return isinstance(value, dict) and all(_is_regex(k) and fits(v) for k, v in value.items())
+
+
+def _is_selection(value: Any) -> bool:
+    return _is_list_of(str, value) or _is_regex(value)
+
+
+def _option(default: Any, fits: Callable[[Any], bool], expected: str) -> Any:
+    return field(default=default, metadata={"fits": fits, "expected": expected})
+
+
+def _flag() -> Any:
+    return _option(False, lambda value: isinstance(value, bool), "true or false")
+
+
+@dataclass(frozen=True)
+class Config:
+    """The options that we follow, with peft's names and defaults."""
+
+    r: int = _option(8, _is_rank, "a whole number of at least 1")
+    lora_alpha: float = _option(8, _is_number, "a number")
+    lora_dropout: float = _option(0, _is_number, "a number")
+    use_rslora: bool = _flag()
+    use_dora: bool = _flag()
+    ensure_weight_tying: bool = _flag()
+    rank_pattern: dict[str, int] | None = _option(
+        None, lambda v: _is_table_of(_is_rank, v), "a table from regular expressions to ranks"
+    )
+    alpha_pattern: dict[str, float] | None = _option(
+        None, lambda v: _is_table_of(_is_number, v), "a table from regular expressions to numbers"
+    )
+    bias: str = _option(
+        "none", lambda v: v in ("none", "all", "lora_only"), "'none', 'all' or 'lora_only'"
+    )
+    modules_to_save: list[str] | None = _option(
+        None, lambda v: _is_list_of(str, v), "a list of names"
+    )
+    target_modules: str | list[str] | None = _option(
+        None, _is_selection, "a list of names or a regular expression"
+    )
+    exclude_modules: str | list[str] | None = _option(
+        None, _is_selection, "a list of names or a regular expression"
+    )
+    layers_to_transform: int | list[int] | None = _option(
+        None, lambda v: type(v) is int or _is_list_of(int, v), "an index or a list of them"
+    )
+    layers_pattern: str | list[str] | None = _option(
+        None, lambda v: all(map(_is_regex, _listed(v))), "a name or a list of names"
+    )
+    task_type: str | None = _option(None, lambda v: isinstance(v, str), "a name")
+    peft_version: str | None = _option(None, lambda v: isinstance(v, str), "a version in quotes")
+
+    def rank_of(self, path: str) -> int:
+        return int(look_up(self.rank_pattern, path, self.r))
+
+    def alpha_of(self, path: str) -> float:
+        return look_up(self.alpha_pattern, path, self.lora_alpha)
+
+    def saves(self, path: str) -> bool:
+        """Whether peft replaces the module at `path` with a trained copy."""
+        heads = HEADS_OF_TASK.get(self.task_type, ())
+        return selects([*(self.modules_to_save or ()), *heads], path)
+
+    def saves_around(self, path: str) -> bool:
+        """Whether it does so with that module or one that contains it."""
+        parts = path.split(".")
+        return any(self.saves(".".join(parts[: end + 1])) for end in range(len(parts)))
+
+    def targets(self, path: str) -> bool | None:
+        """Whether peft adapts the module at `path`, or None if that depends on the model."""
+        if selects(self.exclude_modules or [], path) or self.saves_around(path):
+            return False
+        names = self.target_modules
+        if names is None or str(names).lower() == "all-linear":
+            return None
+        if not selects(names, path):
+            return None if self.ensure_weight_tying else False
+        if isinstance(names, str) or path in names or self.layers_to_transform in (None, []):
+            return True
+        for stack in _listed(self.layers_pattern or r"(?<=\.)[^.]*"):
+            if found := re.search(rf"(?:^|\.)(?:{stack})\.(?P<index>\d+)\.", path):
+                return int(found["index"]) in _listed(self.layers_to_transform)
+        return False
+
+    @property
+    def doubles_attention_output(self) -> bool:
+        """Before 0.22, peft added the update of a MultiheadAttention's `out_proj` twice."""
+        version = self.peft_version or "0"
+        release = tuple(int(number) for number in re.findall(r"\d+", version)[:3])
+        return release < ((0, 21, 1) if "dev" in version else (0, 22))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def selects(names: str | list[str], path: str) -> bool:
+    """peft's rule: a string is a regular expression, and a list holds endings of paths."""
+    if isinstance(names, str):
+        return re.fullmatch(names, path) is not None
+    return any(f".{path}".endswith(f".{name}") for name in names)
+
+
+def look_up(table: Mapping[str, float] | None, path: str, default: float) -> float:
+    """peft's rule: the first key that, as a regular expression, is an ending of the path."""
+    table = table or {}
+    found = (value for key, value in table.items() if re.fullmatch(rf"(?:.*\.)?(?:{key})", path))
+    return next(found, table.get(path, default))
+
+
+def parse_config(options: Any, file: str) -> tuple[Config, list[str]]:
+    """Check the JSON of `file`. Return the config, and what to warn of."""
+    if not isinstance(options, dict):
+        raise ValueError(f"{file} must hold a JSON object, not a {type(options).__name__}.")
+    _refuse_other_methods(options, file)
+    followed = {}
+    for option in dataclasses.fields(Config):
+        value = options.get(option.name, option.default)
+        if value is None and not option.default:
+            continue
+        if not option.metadata["fits"](value):
+            expected = option.metadata["expected"]
+            raise ValueError(f"{file} has {option.name}={value!r}, but {expected} is expected.")
+        followed[option.name] = value
+    config = Config(**followed)
+
+    notes = []
+    if config.lora_dropout:
+        notes.append(
+            f"{file} has lora_dropout={config.lora_dropout}, which is not applied. Outputs match "
+            "peft's in eval mode, and training goes on without that dropout."
+        )
+    known = {*followed, *_WITHOUT_EFFECT.split()}
+    if unknown := sorted(name for name, value in options.items() if value and name not in known):
+        notes.append(f"{file} has the unknown fields {unknown}, which are ignored.")
+    return config, notes
+
+
+def _refuse_other_methods(options: dict[str, Any], file: str) -> None:
+    if options.get("peft_type") != "LORA":
+        raise ValueError(
+            f"{file} has peft_type={options.get('peft_type')!r}, but only 'LORA', which includes "
+            f"rsLoRA and DoRA, can be read. {MERGE_IN_PEFT}"
+        )
+    for name in _NOT_IMPLEMENTED.split():
+        if options.get(name):
+            raise ValueError(
+                f"{file} has {name}={options[name]!r}, which changes the result and is not "
+                f"implemented here. {MERGE_IN_PEFT}"
+            )
+    start = options.get("init_lora_weights")
+    if str(start).lower() not in _PLAIN_INITS:
+        raise ValueError(
+            f"{file} has init_lora_weights={start!r}, so the adapter may belong to base weights "
+            "that peft has rewritten. Save it as plain LoRA, with save_pretrained's "
+            "path_initial_model_for_weight_conversion=, or merge it with merge_and_unload()."
+        )

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._protocol import Context, Field, Tensors, Transform
+from .._torch_private import in_torch_func
 from ._channels import as_rows, from_rows, rows_shape
-from ._shared import or_one, require_count, squared, widen
+from ._shared import or_one, require_choice, require_count, squared, widen
 
 __all__ = ["IA3", "DoRA", "LoRA"]
 
@@ -25,7 +26,7 @@ class _Factors(Transform):
 
     def __post_init__(self) -> None:
         require_count(self, "rank")
-        _require_flag(self, "rank_stabilized")
+        require_choice(self, "rank_stabilized", (False, True))
         if self.alpha is None:
             object.__setattr__(self, "alpha", self.rank)
         elif isinstance(self.alpha, bool) or not (
@@ -52,8 +53,12 @@ class _Factors(Transform):
     def init(self, weight: Tensor, ctx: Context) -> tuple[Tensor, Tensors]:
         like = _adapter_like(self, weight, ctx)
         outputs, inputs = rows_shape(ctx, ctx.layout.out_dim)
-        a = (2 * ctx.rand((self.rank, inputs), like.real) - 1) / math.sqrt(max(inputs, 1))
-        return weight, {"lora_A": a.to(like.dtype), "lora_B": like.new_zeros(outputs, self.rank)}
+        a, b = like.new_zeros(self.rank, inputs), like.new_zeros(outputs, self.rank)
+        if ctx.layout.lookup:  # With a random A, padding and unseen tokens would move with B.
+            b = b + ctx.randn(b.shape, like.real)
+        else:
+            a = a + (2 * ctx.rand(a.shape, like.real) - 1) / math.sqrt(max(inputs, 1))
+        return weight, {"lora_A": a, "lora_B": b}
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         rows = _add_product(weight, own["lora_A"], own["lora_B"], -self.scaling, ctx)
@@ -65,6 +70,12 @@ class _Factors(Transform):
         if not input.dtype == a.dtype == b.dtype:
             input, a, b = _promoted(input, a, b)
         hidden, scaling = functional.linear(input, a), self.scaling
+        # One fused operator saves two passes, but vmap takes it apart into more than it replaces.
+        if output.dtype == b.dtype and not (output.is_nested or in_torch_func()):
+            if output.ndim == 2:
+                return torch.addmm(output, hidden, b.mT, alpha=scaling)
+            flat = output.reshape(-1, b.shape[0]), hidden.reshape(-1, self.rank)
+            return torch.addmm(*flat, b.mT, alpha=scaling).view_as(output)
         # Scaling costs least here, where there are only `rank` columns.
         return output + functional.linear(hidden if scaling == 1 else hidden * scaling, b)
 
@@ -75,8 +86,8 @@ class LoRA(_Factors):
 
     `<tensor>_lora_A` is (rank, in) and `<tensor>_lora_B` is (out, rank) in every layout; a
     convolution's kernel counts as part of its input. `A` starts uniform within `±1 / √in` and `B`
-    as zeros, so the weight starts unchanged. The factors are trainable even where `X` is frozen,
-    and start in float32 over a half-precision `X`.
+    as zeros, so the weight starts unchanged; on an embedding `A` is zeros and `B` normal. The
+    factors are trainable even where `X` is frozen, and start in float32 over a half-precision `X`.
 
     As the last link on a linear layer it applies the factors to the activations, and `W` is built
     only for code that reads it. `fr.assign` keeps the factors and solves for `X`.
@@ -130,7 +141,7 @@ class DoRA(_Factors):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_flag(self, "detach_norm")
+        require_choice(self, "detach_norm", (False, True))
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         factors = super().fields(ctx)
@@ -194,8 +205,7 @@ class IA3(Transform):
     dim: Literal["out", "in"] = "out"
 
     def __post_init__(self) -> None:
-        if self.dim not in ("out", "in"):
-            raise ValueError(f"IA3's dim must be 'out' or 'in', not {self.dim!r}.")
+        require_choice(self, "dim", ("out", "in"))
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         _require_dimensions(self, ctx, 1 if self.dim == "out" else 2)
@@ -262,9 +272,3 @@ def _require_dimensions(owner: Transform, ctx: Context, least: int) -> None:
             f"{owner!r} needs a tensor of {least} or more dimensions, but {ctx.name!r} has shape "
             f"{ctx.shape}. Select the layers' weights only, as fr.select(types=...) can."
         )
-
-
-def _require_flag(owner: Transform, option: str) -> None:
-    value = getattr(owner, option)
-    if not isinstance(value, bool):
-        raise ValueError(f"{type(owner).__name__}'s {option} must be True or False, not {value!r}.")

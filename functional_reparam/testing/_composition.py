@@ -38,7 +38,7 @@ def check_vmap(subject: Subject) -> None:
 
 
 def _require_vmap(start: Start) -> None:
-    points = [start.moved() for _ in range(3)]
+    points = start.variants(3)
     plane = Plane(points[0], start.keys(), start.derive(points[0]))
 
     def in_training(tensors: Tensors) -> Tensors:

@@ -47,10 +47,8 @@ def _require_stacks(start: Start, position: int, link: Link, training: bool) -> 
         x = torch.stack(list(map(input_of, members(tensors)))) if position else chain.input(tensors)
         return step(x, tensors, dataclasses.replace(ctx, name=f"not {ctx.name}"))
 
-    # Each member has its own init, so that state and fixed tensors differ too.
-    weights = [start.derive(start.moved()) for _ in range(count)]
-    starts = [start.subject.start(start.dtype, weight) for weight in weights]
-    points = [stack([each.moved() for each in starts]) for _ in range(2)]
+    variants = start.variants(count)
+    points = [stack(variants), stack(variants[::-1])]
     expected = looped(points[0])
     require_all_close(stacked(points[0]), expected, what)
     if not training or len(expected) > 1:

@@ -43,14 +43,16 @@ class Subject:
         """Double precision, for each kind of number among `dtypes`."""
         return list(dict.fromkeys(precise(dtype) for dtype in self.dtypes))
 
+    def weight_as(self, dtype: torch.dtype) -> Tensor:
+        """The layer's weight. A real one that becomes complex gets an imaginary part."""
+        weight = self.weight
+        if dtype.is_complex and not weight.is_complex():
+            weight = weight + 1j * weight.roll(1).double()
+        return (weight if dtype.is_complex else weight.real).to(dtype)
+
     def start(self, dtype: torch.dtype, weight: Tensor | None = None) -> "Start":
         """Run `init` on a copy of the layer that holds `weight`, by default its own."""
-        if weight is None:
-            weight = self.weight
-            if dtype.is_complex and not weight.is_complex():
-                weight = weight + 1j * weight.flatten().roll(1).view(weight.shape).double()
-            elif weight.is_complex() and not dtype.is_complex:
-                weight = weight.real
+        weight = self.weight_as(dtype) if weight is None else weight
         layer = copy.deepcopy(self.layer)
         path, _, attribute = self.name.rpartition(".")
         setattr(layer.get_submodule(path), attribute, nn.Parameter(weight.to(dtype, copy=True)))
@@ -101,13 +103,25 @@ class Start:
         """A nearby point with no trainable zero left, since zeros hide most mistakes."""
         tensors = self.overridden() if tensors is None else dict(tensors)
         for key in self.keys("fixed"):
-            old = tensors[key]
-            noise = torch.randn_like(old)
-            tensors[key] = old + 0.3 * noise / (1 + noise.abs()) * torch.where(old == 0, 1, old)
+            tensors[key] = _nudged(tensors[key])
         return tensors
+
+    def variants(self, count: int) -> list[Tensors]:
+        """Points from different weights, so that state and fixed tensors differ among them too."""
+        weight = self.subject.weight_as(self.dtype)
+        points = [self.subject.start(self.dtype, _nudged(weight)).moved() for _ in range(count)]
+        for shift, point in enumerate(points):
+            point |= {k: v.roll(shift) for k, v in point.items() if v.dtype == torch.bool}
+        return points
 
     def has_running_state(self) -> bool:
         return bool(self.train(self.tensors)[1])
+
+
+def _nudged(tensor: Tensor) -> Tensor:
+    """Each entry changes by less than a third, and so keeps its sign. Zeros change too."""
+    noise = torch.randn_like(tensor)
+    return tensor + 0.3 * noise / (1 + noise.abs()) * torch.where(tensor == 0, 1, tensor)
 
 
 def is_inexact(tensor: Tensor) -> bool:

@@ -43,22 +43,32 @@ class PositiveDefinite(MatrixTransform):
         self.require_square(ctx)
         return {}
 
+    def init(self, weight: Tensor, ctx: Context) -> tuple[Tensor, Tensors]:
+        return self._input(weight, ctx, strict=True), {}
+
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
+        return self._input(weight, ctx, strict=False), own
+
+    def _input(self, weight: Tensor, ctx: Context, strict: bool) -> Tensor:
+        """With `strict` a singular weight is moved well inside, where it can train."""
         matrix = _hermitian(self.precise(weight, ctx))
         eye = identity(matrix.shape[-1], matrix).real
         excess = _excess(matrix.shape[-1], weight.dtype)
-        matrix = (matrix - self.min_eigenvalue * eye) / (1 + excess * eye)
+        shifted = matrix - self.min_eigenvalue * eye
+        matrix = shifted / (1 + excess * eye)
         factor, failed = torch.linalg.cholesky_ex(matrix)
         # A weight that rounding has pushed just over the boundary goes back by no more than that.
         values, vectors = torch.linalg.eigh(matrix)
         size, eps = largest(values) + self.min_eigenvalue, torch.finfo(weight.dtype).eps
         is_member = values.amin(-1, keepdim=True) > -size * (slack(weight.dtype) + excess)
+        if strict:
+            is_member = torch.linalg.cholesky_ex(shifted).info.unsqueeze(-1) == 0
         floor = size * eps / 4
         values = torch.where(is_member, values.maximum(floor), lifted(values, weight.dtype))
         repaired = _cholesky_of_square(vectors * values.sqrt().unsqueeze(-2))
         factor = torch.where(failed[..., None, None] > 0, repaired, factor)
         x = factor.tril(-1) + diagonal(factor).real.log().diag_embed()
-        return self.weight(x, ctx).to(weight), own
+        return self.weight(x, ctx).to(weight)
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         matrix = widen(self.matrices(x, ctx))

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from .._protocol import Context, Transform
-from .._torch_private import any_in_batch, has_values
-from ._shared import as_matrix, from_matrix, matrix_shape, or_one, resolve_dim
+from ._shared import as_matrix, from_matrix, matrix_shape, or_one, require_decomposable, resolve_dim
 
 
 @dataclass(frozen=True)
@@ -67,14 +66,7 @@ class MatrixTransform(Transform):
 
     def precise(self, weight: Tensor, ctx: Context) -> Tensor:
         """The weight as matrices in double precision, for a decomposition."""
-        title = type(self).__name__
-        if not (weight.is_floating_point() or weight.is_complex()):
-            raise TypeError(f"{title} needs floating point, but {ctx.name!r} is {weight.dtype}.")
-        if has_values(weight) and any_in_batch(~weight.isfinite()):
-            raise ValueError(
-                f"{title} cannot project {ctx.name!r}, which holds NaN or infinity. Start from a "
-                "finite weight."
-            )
+        require_decomposable(self, weight, ctx)
         return double(self.matrices(weight, ctx))
 
     def _batch_ndim(self, ctx: Context) -> int:

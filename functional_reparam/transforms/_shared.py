@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._protocol import Context
+from .._torch_private import any_in_batch, has_values
 
 Dim: TypeAlias = int | Literal["out"]
 
@@ -51,6 +52,18 @@ def require_dim(owner: Any, whole: bool) -> None:
         raise ValueError(
             f"{type(owner).__name__}'s dim must be an integer or 'out'{', or None' * whole}, "
             f"not {owner.dim!r}."
+        )
+
+
+def require_decomposable(owner: object, weight: Tensor, ctx: Context) -> None:
+    """Refuse a weight on which linear algebra would fail without saying why."""
+    title = type(owner).__name__
+    if not (weight.is_floating_point() or weight.is_complex()):
+        raise TypeError(f"{title} needs floating point, but {ctx.name!r} is {weight.dtype}.")
+    if has_values(weight) and any_in_batch(~weight.isfinite()):
+        raise ValueError(
+            f"{title} cannot project {ctx.name!r}, which holds NaN or infinity. Start from a "
+            "finite weight."
         )
 
 

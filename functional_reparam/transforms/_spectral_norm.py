@@ -13,6 +13,7 @@ from ._shared import (
     or_one,
     require_choice,
     require_count,
+    require_decomposable,
     require_dim,
     resolve_dim,
     squared,
@@ -63,6 +64,7 @@ class SpectralNorm(Transform):
         return {} if self.exact else {"u": Field((rows,), "state"), "v": Field((columns,), "state")}
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
+        require_decomposable(self, weight, ctx)
         if self.exact:
             return weight, own
         matrix = self._matrix(weight, ctx)

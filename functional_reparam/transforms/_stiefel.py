@@ -56,13 +56,14 @@ def _exponential(base: Tensor, turn: Tensor, outside: Tensor | None) -> Tensor:
 
 
 def _cayley(base: Tensor, turn: Tensor, outside: Tensor | None) -> Tensor:
-    # (I − A/2)⁻¹(I + A/2) = 4(2I − A)⁻¹ − I, and 2I − A is never singular.
+    # (I − A/2)⁻¹(I + A/2) = (I/2 − A/4)⁻¹ − I, and that system is never singular.
     lower = turn.tril()
-    system = torch.add(lower.mH - lower, identity(turn.shape[-1], turn), alpha=2)
-    if outside is None:
-        return base @ torch.linalg.inv_ex(system * 0.25)[0] - base  # type: ignore[no-any-return]
-    inverse: Tensor = torch.linalg.inv_ex(torch.add(system, outside.mH @ outside, alpha=0.5))[0]
-    return (4 * base + 2 * outside) @ inverse - base
+    system = torch.add(identity(turn.shape[-1], turn) / 2, lower.mH - lower, alpha=0.25)
+    span = base
+    if outside is not None:
+        system, span = system + outside.mH @ outside / 8, base + outside / 2
+    inverse: Tensor = torch.linalg.inv_ex(system)[0]
+    return span @ inverse - base
 
 
 def _householder(base: Tensor, turn: Tensor, outside: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
 """Symmetric, skew-symmetric and triangular weights. Each forward is its own projection."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +12,24 @@ from ._shared import require_choice
 
 
 @dataclass(frozen=True)
-class Symmetric(MatrixTransform):
+class _Mirrored(MatrixTransform):
+    """`W = (X + sign · Xᴴ) / 2`."""
+
+    sign: ClassVar[int]
+
+    stackable = True
+
+    def fields(self, ctx: Context) -> dict[str, Field]:
+        self.require_square(ctx)
+        return {}
+
+    def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
+        half = self.matrices(x, ctx) * 0.5
+        return self.weight(torch.add(half, half.mH, alpha=self.sign), ctx)
+
+
+@dataclass(frozen=True)
+class Symmetric(_Mirrored):
     """`W = (X + Xᴴ) / 2`: symmetric, or Hermitian if complex.
 
     Attributes:
@@ -25,19 +42,11 @@ class Symmetric(MatrixTransform):
         True
     """
 
-    stackable = True
-
-    def fields(self, ctx: Context) -> dict[str, Field]:
-        self.require_square(ctx)
-        return {}
-
-    def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        half = self.matrices(x, ctx) * 0.5
-        return self.weight(half + half.mH, ctx)
+    sign = 1
 
 
 @dataclass(frozen=True)
-class Skew(MatrixTransform):
+class Skew(_Mirrored):
     """`W = (X − Xᴴ) / 2`: skew-symmetric, or skew-Hermitian if complex.
 
     Attributes:
@@ -50,15 +59,7 @@ class Skew(MatrixTransform):
         True
     """
 
-    stackable = True
-
-    def fields(self, ctx: Context) -> dict[str, Field]:
-        self.require_square(ctx)
-        return {}
-
-    def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        half = self.matrices(x, ctx) * 0.5
-        return self.weight(half - half.mH, ctx)
+    sign = -1
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ def _blocks_per_output(
             f"{target.name!r}, of shape {shape}. Choose a block that divides a group."
         )
     amount.entries(fan_in(shape, layout), f"an output of {target.name!r}")
-    height = shape[layout.out_dim] // norms.shape[layout.out_dim]
+    height = shape[layout.out_dim] // max(norms.shape[layout.out_dim], 1)
     size, title = height * fan_in(shape, layout), f"a row of blocks of {target.name!r}"
     rows = _nearest(
         to_rows(norms, layout), to_rows(alive, layout), size, [width], amount, height, title

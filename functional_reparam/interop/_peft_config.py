@@ -26,9 +26,9 @@ _NOT_IMPLEMENTED = (
     "megatron_config monteclora_config target_parameters trainable_token_indices use_bdlora "
     "use_qalora velora_config"
 )
-# Records, the settings of initialisers, and what the tensors or the layers' classes tell anyway.
+# Records, and the settings of initialisers and of what is refused above.
 _WITHOUT_EFFECT = (
-    "astra_config auto_mapping base_model_name_or_path corda_config eva_config fan_in_fan_out "
+    "astra_config auto_mapping base_model_name_or_path corda_config eva_config "
     "inference_mode init_lora_weights loftq_config lora_ga_config megatron_core merge_weights "
     "peft_type qalora_group_size revision runtime_config"
 )
@@ -81,6 +81,7 @@ class Config:
     lora_dropout: float = _option(0, _is_number, "a number")
     use_rslora: bool = _flag()
     use_dora: bool = _flag()
+    fan_in_fan_out: bool = _flag()
     ensure_weight_tying: bool = _flag()
     rank_pattern: dict[str, int] | None = _option(
         None, lambda v: _is_table_of(_is_rank, v), "a table from regular expressions to ranks"

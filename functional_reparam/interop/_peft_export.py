@@ -12,7 +12,7 @@ from torch import nn
 
 from .._chain import Chain
 from .._init import fresh
-from .._layout import is_conv1d, layout_of
+from .._layout import layout_of
 from .._plan import Originals, Plan, Transforms, bind
 from .._protocol import Tensors
 from .._tree import refuse_differentiated
@@ -98,7 +98,7 @@ def to_peft(
     options: dict[str, Any] = {name: getattr(config, name) for name in _WRITTEN.split()} | {
         "peft_type": "LORA",
         "base_model_name_or_path": str(name_or_path) if name_or_path else None,
-        "fan_in_fan_out": any(is_conv1d(type(layers[path])) for path in adapters),
+        "fan_in_fan_out": peft.is_transposed([layers[path] for path in adapters]),
         "inference_mode": True,
         "lora_dropout": 0.0,
     }

@@ -81,6 +81,7 @@ class _Reader:
                 "PeftModel's unload() returns."
             )
         self.paths = self._adapted_paths()
+        peft.is_transposed([self.layers[path] for path in self.paths], config.fan_in_fan_out)
         self.stems = {
             name: stem
             for path in self.paths

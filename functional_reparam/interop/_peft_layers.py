@@ -93,6 +93,17 @@ def check_target(survey: Survey, layers: dict[str, nn.Module], path: str) -> lis
     return []
 
 
+def is_transposed(targets: Sequence[nn.Module], fan_in_fan_out: bool = False) -> bool:
+    """Whether peft sets `fan_in_fan_out`. It corrects that for each layer except attention."""
+    transposed = fan_in_fan_out or any(is_conv1d(stock_class(t) or type(t)) for t in targets)
+    if transposed and any(isinstance(target, nn.MultiheadAttention) for target in targets):
+        raise ValueError(
+            "With fan_in_fan_out, which a Conv1D target also sets, peft transposes the update of a "
+            "MultiheadAttention's out_proj. Keep the two kinds of layer in separate adapters."
+        )
+    return transposed
+
+
 def refuse_tied(slot: Slot, name: str) -> None:
     others = [alias for alias in slot.sites if alias != name]
     if others:

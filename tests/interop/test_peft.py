@@ -12,7 +12,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
-from transformers import GPT2ForSequenceClassification
+from transformers import (
+    BertConfig,
+    BertForMaskedLM,
+    Gemma3ForCausalLM,
+    Gemma3TextConfig,
+    GPT2ForSequenceClassification,
+)
 
 import functional_reparam as fr
 from functional_reparam.interop import from_peft, to_peft
@@ -38,6 +44,18 @@ def zoo():
 
 def untied():
     return gpt2(tie_word_embeddings=False)
+
+
+SIZES = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+
+
+def bert():
+    return BertForMaskedLM(BertConfig(**SIZES, num_attention_heads=2)).eval()
+
+
+def gemma():
+    config = Gemma3TextConfig(**SIZES, head_dim=2, tie_word_embeddings=False)
+    return Gemma3ForCausalLM(config).eval()
 
 
 def same(ours, theirs):
@@ -74,6 +92,9 @@ CASES = {
     "attention-biases": (zoo, {"target_modules": ["attention"], "bias": "all"}),
     "attention-own-biases": (zoo, {"target_modules": ["attention"], "bias": "lora_only"}),
     "saved": (zoo, {"target_modules": ["line"], "modules_to_save": ["head", "norm"]}),
+    "wrong-flag": (zoo, {"target_modules": KERNELS, "fan_in_fan_out": True, "use_dora": True}),
+    "tied-biases": (bert, {"bias": "all"}),
+    "scaled-embedding": (gemma, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
     "gaussian": (zoo, {"target_modules": ["fc"], "init_lora_weights": "gaussian"}),
 }
 

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
 
 import functional_reparam as fr
 from functional_reparam.interop import from_peft, to_peft
@@ -220,6 +221,17 @@ def test_layers_on_which_peft_computes_something_else(layer, target, message, tm
     saved_by_peft(model, tmp_path, target_modules=[target])
     with pytest.raises(ValueError, match=message):
         from_peft(model, tmp_path)
+
+
+def test_attention_that_peft_would_transpose(model, tmp_path):
+    saved_by_peft(model, tmp_path, target_modules=["attention"], fan_in_fan_out=True)
+    with pytest.raises(ValueError, match="With fan_in_fan_out"):
+        from_peft(model, tmp_path)
+    model.fc = Conv1D(5, 5)
+    names = ["attention.in_proj_weight", "attention.out_proj.weight", "fc.weight"]
+    transforms = dict.fromkeys(names, LORA)
+    with pytest.raises(ValueError, match="With fan_in_fan_out"):
+        to_peft(model, trained(model, transforms), transforms, tmp_path)
 
 
 def test_a_layer_with_its_own_forward_gives_a_warning(tmp_path):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from .._chain import Link
-from .._layout import IN_OUT, OUT_IN
 from .._protocol import Context, Tensors
 from ._calculus import Function, Plane, require_vmap_is_loop, stack, with_gradients
 from ._subject import Start, Subject, require, require_all_close, require_close
@@ -70,9 +69,9 @@ class LinearPaths:
 def linear_paths(
     start: Start, batch: tuple[int, ...] = (2, 3), bias: bool = True
 ) -> LinearPaths | None:
-    """None unless the chain ends in a link with `linear`, on a linear layer's matrix."""
+    """None unless the chain ends in a link with `linear`, on a matrix that is no embedding."""
     chain = start.chain
-    if not chain.links or len(chain.shape) != 2 or chain.layout not in (OUT_IN, IN_OUT):
+    if not chain.links or len(chain.shape) != 2 or chain.layout.lookup:
         return None
     link, ctx = chain.links[-1], chain.context()
     linear: Callable[..., Tensor] | None = link.transform.linear
@@ -85,7 +84,7 @@ def linear_paths(
 
     def plain(tensors: Tensors) -> Tensor:
         weight, _ = chain.derive(tensors, ctx)
-        matrix = weight if chain.layout == OUT_IN else weight.mT
+        matrix = weight.mT if chain.layout.out_dim else weight
         return torch.nn.functional.linear(tensors[_INPUT], matrix, tensors.get(_BIAS))
 
     shapes = {_INPUT: (*batch, chain.shape[chain.layout.in_dim])}

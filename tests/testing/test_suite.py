@@ -185,6 +185,11 @@ def test_a_wrong_transform_fails(check, transform, options, message):
         check_transform(transform, LAYER, checks=check, **options)
 
 
+def test_linear_is_checked_on_a_bare_matrix_too():
+    with pytest.raises(AssertionError, match="linear: "):
+        check_transform(Adapter("linear value"), LAYER.weight, checks="linear")
+
+
 def test_every_check_has_a_wrong_transform():
     assert {case[0] for case in WRONG} == set(fr.testing.CHECKS)
 

@@ -12,7 +12,7 @@ from torch.distributions import constraints
 
 import functional_reparam as fr
 
-REQUIRED = {"rank": 2, "p": 0.25, "bits": 4, "sparsity": 0.5}
+REQUIRED = {"rank": 2, "p": 0.25, "bits": 4, "sparsity": 0.5, "low": 0.5, "high": 2.0}
 BUILTINS = [
     cls
     for namespace in (fr, fr.prune, fr.interop)
@@ -53,6 +53,7 @@ def test_a_chain_keeps_its_form(chain):
     assert through_json(chain) == chain
 
 
+@pytest.mark.filterwarnings("ignore:.*on the boundary")
 @pytest.mark.parametrize(
     "link",
     [

@@ -2,5 +2,6 @@
 
 from ._peft_export import to_peft
 from ._peft_import import from_peft
+from ._torch import from_state_dict, from_torch, to_state_dict
 
-__all__ = ["from_peft", "to_peft"]
+__all__ = ["from_peft", "from_state_dict", "from_torch", "to_peft", "to_state_dict"]

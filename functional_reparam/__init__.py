@@ -11,6 +11,7 @@ from ._layout import Layout
 from ._materialize import materialize, skeleton
 from ._names import select
 from ._protocol import Context, Field, Transform
+from ._recenter import recenter
 from ._reparametrize import reparametrize
 from ._summary import summary
 from ._tree import apply, clone, to

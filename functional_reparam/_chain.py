@@ -43,6 +43,7 @@ class Chain:
     Attributes:
         inputs: The keys of the first link's input.
         several: Whether that input is a tuple.
+        result_shape: What each link must give: the shape, or that of a stack of weights.
         fields: Every key of the chain, inputs first.
     """
 
@@ -54,7 +55,7 @@ class Chain:
         transforms: Sequence[Transform],
         stored: Container[str] = (),
     ) -> None:
-        self.name, self.shape = name, shape
+        self.name, self.shape, self.result_shape = name, shape, shape
         self.layout = _stated_layout(name, shape, transforms) or layout
         self.links: list[Link] = []
         self.inputs = [name]
@@ -114,10 +115,10 @@ class Chain:
             raise
         if not isinstance(result, Tensor):
             raise TypeError(f"{self.title(link.transform)} gave {describe(result)}, not a tensor.")
-        if result.shape != self.shape:
+        if result.shape != self.result_shape:
             raise ValueError(
                 f"{self.title(link.transform)} gave shape {tuple(result.shape)}, but every link "
-                f"must keep the weight's shape {self.shape}."
+                f"must keep the weight's shape {self.result_shape}."
             )
         if isinstance(x, Tensor):
             self.require_dtype(link.transform, result, x.dtype)

@@ -36,12 +36,25 @@ def derive_all(
     training: bool | None = False,
     generator: torch.Generator | None = None,
     needed: Container[str] | None = None,
+    stacked: bool = False,
 ) -> Derived:
-    """Derive each tensor once. With `needed`, the weights outside it may be deferred."""
+    """Derive each tensor once.
+
+    With `needed`, the weights outside it may be deferred. `stacked` uses the plan's stacks.
+    """
     derived = Derived()
 
     def run() -> None:
+        for stack in plan.stacks if stacked else ():
+            modes = {plan.survey.modules[plan.owners[name]].training for name in stack.names}
+            if training is not None or len(modes) == 1:
+                ctx = stack.chain.context(modes.pop() if training is None else training)
+                weights, state = stack.derive(tensors, ctx) or ({}, {})
+                derived.weights.update(weights)
+                derived.state.update(state)
         for name, slot in plan.survey.slots.items():
+            if name in derived.weights:
+                continue
             chain = plan.chains.get(name)
             if chain is None:
                 derived.weights[name] = tensors[name]

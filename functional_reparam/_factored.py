@@ -57,7 +57,8 @@ class _Forward:
         self.weight, self.parameters = weight, parameters
         self.seated = dict.get(parameters, "weight")
 
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (input,) = (*args, *kwargs.values())  # Linear calls it `input`, and Conv1D `x`.
         weight, bias = self.weight, self.parameters["bias"]
         if dict.get(self.parameters, "weight") is not self.seated:  # A hook has replaced it.
             matrix = self.parameters["weight"]

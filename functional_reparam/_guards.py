@@ -37,7 +37,7 @@ def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
 
 def refuse_written(tensors: Tensors, versions: list[int]) -> None:
     """Report originals that the call wrote in a way that `_writes` did not foresee."""
-    now = list(map(private.version, tensors.values()))
+    now = private.versions(tensors.values())
     if now != versions:
         keys = [key for key, old, new in zip(tensors, versions, now, strict=True) if old != new]
         raise RuntimeError(
@@ -51,8 +51,11 @@ def refuse_escaped(
     survey: Survey, tensors: Tensors, arguments: object, output: object, first_node: int
 ) -> None:
     """Raise if the output was computed from one of the module's own parameters."""
+    held = ((name, slot.tensor) for name, slot in survey.slots.items())
+    own = {id(tensor): name for name, tensor in held if private.may_be_in_a_graph(tensor)}
+    if not own:
+        return
     given = [private.unwrapped(t) for t in (*tensors.values(), *tensors_in(arguments))]
-    own = {id(slot.tensor): name for name, slot in survey.slots.items()}
     for tensor in given:
         own.pop(id(tensor), None)
     seen: set[Any] = {None, *(tensor.grad_fn for tensor in given)}
@@ -72,6 +75,21 @@ def refuse_escaped(
                 "through a reference that cannot be redirected, so the originals would get no "
                 "gradient. Reach it through self, or through a hook's module argument."
             )
+
+
+def refuse_new_buffers(survey: Survey, twins: list[Any]) -> None:
+    """Raise for state that the call created, and that would vanish with the replica."""
+    for path, twin in zip(survey.paths, twins, strict=True):
+        for attribute, tensor in twin.__dict__[private.BUFFERS].items():
+            is_cache = attribute in twin.__dict__[private.NON_PERSISTENT]
+            if tensor is not None and path + attribute not in survey.aliases and not is_cache:
+                way_out = "Run the module once before fr.init, or mark a cache persistent=False."
+                raise RuntimeError(no_place(path + attribute, "creates the buffer", way_out))
+
+
+def no_place(path: str, deed: str, way_out: str) -> str:
+    """The error for a change to a buffer that no update can express."""
+    return f"The forward {deed} {path!r}, a change that the originals cannot hold. {way_out}"
 
 
 def refuse_redrawn(generator: torch.Generator, before: Tensor) -> None:

@@ -162,5 +162,7 @@ def reproduces(result: Tensor, weight: Tensor) -> bool:
     if not (weight.is_floating_point() or weight.is_complex()):
         return not differs(result, weight)
     size = weight.abs().nan_to_num(0.0, 0.0).amax()
-    close = (result - weight).abs() <= size * _TOLERANCE.get(size.dtype, 0.0)
+    # Maps such as exp reach zero only as the smallest normal number.
+    floor = min(4 * torch.finfo(size.dtype).tiny, 1e-30)
+    close = (result - weight).abs() <= size * _TOLERANCE.get(size.dtype, 0.0) + floor
     return not any_in_batch(~(close | (result == weight) | (result.isnan() & weight.isnan())))

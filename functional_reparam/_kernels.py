@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from . import _recurrent
 from . import _torch_private as private
 from ._names import Survey
-from ._replica import is_stock
+from ._sealed import is_stock
 
 _Result = TypeVar("_Result")
 _FUSED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag)

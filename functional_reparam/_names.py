@@ -47,7 +47,7 @@ class Survey:
         self.aliases: dict[str, Slot] = {}
         self.index_of: dict[int, int] = {}
         self._by_path: dict[str, int] = {}
-        self._by_id: dict[int, Slot] = {}
+        self.by_id: dict[int, Slot] = {}
         self._visit(module, "", ())
 
     def _visit(self, module: nn.Module, path: str, ancestors: tuple[int, ...]) -> None:
@@ -73,9 +73,9 @@ class Survey:
                 self._visit(child, f"{path}{attribute}.", (*ancestors, index))
 
     def _add(self, name: str, tensor: Tensor, site: Site) -> Slot:
-        slot = self._by_id.get(id(tensor))
+        slot = self.by_id.get(id(tensor))
         if slot is None:
-            slot = self.slots[name] = self._by_id[id(tensor)] = Slot(name, tensor, site[1], {})
+            slot = self.slots[name] = self.by_id[id(tensor)] = Slot(name, tensor, site[1], {})
         slot.sites[name] = site
         self.aliases[name] = slot
         return slot

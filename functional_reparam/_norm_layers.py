@@ -1,6 +1,7 @@
 """The running statistics of BatchNorm and InstanceNorm."""
 
 import functools
+from collections import OrderedDict
 from typing import Any
 
 from torch import nn
@@ -27,8 +28,14 @@ def statistics_of(survey: Survey) -> set[str]:
 def watch(layer: nn.Module, path: str, written: set[str]) -> None:
     """Have a replica's norm layer add to `written` the statistics that it updates."""
     state = layer.__dict__
-    state[private.FORWARD_PRE_HOOKS][_HOOK_ID] = functools.partial(_before, path, written)
-    state[private.FORWARD_PRE_HOOKS_WITH_KWARGS][_HOOK_ID] = True
+    hooks = {
+        private.FORWARD_PRE_HOOKS: functools.partial(_before, path, written),
+        private.FORWARD_PRE_HOOKS_WITH_KWARGS: True,
+    }
+    for kind, hook in hooks.items():
+        if not state[kind]:  # A sealed replica shares its empty hook dicts with the module.
+            state[kind] = OrderedDict()
+        state[kind][_HOOK_ID] = hook
 
 
 def _before(path: str, written: set[str], layer: Any, args: Any, kwargs: Any) -> None:

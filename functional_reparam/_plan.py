@@ -10,6 +10,7 @@ from ._chain import Chain, two_owners
 from ._layout import layout_of
 from ._names import Survey, describe, listing, suggest
 from ._protocol import Tensors, Transform
+from ._stacking import Stack
 from ._supported import refuse_managed, refuse_unsupported
 
 Originals: TypeAlias = Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]
@@ -24,6 +25,7 @@ class Plan:
         chains: The chain of each tensor that `transforms` names, by first name.
         given: The name that `transforms` uses for each of those.
         owners: The survey's index of the module that gives each chain its layout and mode.
+        stacks: Chains that a call may derive together, if someone has looked for them.
         shapes: Every key, in order, with its shape or None for any.
     """
 
@@ -37,6 +39,7 @@ class Plan:
             )
         self.chains: dict[str, Chain] = {}
         self.given: dict[str, str] = {}
+        self.stacks: list[Stack] = []
         self.owners: dict[str, int] = {}
         for name, links in transforms.items():
             self._add_chain(name, links, stored)

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ._names import Survey, describe, suggest
-from ._plan import Originals, Plan, Transforms, bind, flatten
+from ._plan import Originals, Plan, Transforms, flatten
 from ._protocol import Tensors
+from ._recall import bind_again, check_early
 from ._replica import copy_module
 from ._run import Options, find_method, run
 from ._torch_private import in_backward
@@ -55,7 +56,7 @@ def reparametrize(
         >>> list(updates)
         ['0.weight_u', '0.weight_v', '1.running_mean', '1.running_var', '1.num_batches_tracked']
     """
-    bind(module, originals, transforms, strict)
+    check_early(module, originals, transforms, strict)
     if method is not None and not callable(find_method(module, str(method))):
         hint = suggest(str(method), dir(module))
         raise ValueError(f"method={method!r} is not a method of {type(module).__name__}.{hint}")
@@ -76,7 +77,9 @@ class Reparametrized:
         self._last_used: list[int] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        plan, tensors = bind(self.module, self.originals, self.transforms, self._options.strict)
+        plan, tensors = bind_again(
+            self.module, self.originals, self.transforms, self._options.strict
+        )
         if not torch.compiler.is_compiling():
             self._refuse_stale_recomputation()
         output, updates = run(plan, tensors, self._options, args, kwargs)

@@ -10,6 +10,7 @@ import functools
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -19,17 +20,18 @@ from torch import Tensor, nn
 from . import _torch_private as private
 from ._names import Survey, holder
 from ._references import ATOMS, Rebinder, References, fill
-from ._torch_private import BOOKKEEPING, BUFFERS, CHILDREN, PARAMETERS
+from ._sealed import is_stock as is_stock
+from ._torch_private import BOOKKEEPING, BUFFERS, CHILDREN, HOOKS, NON_PERSISTENT, PARAMETERS
 
 _MUTABLE = (dict, list, set, deque)
-_TREE = frozenset({PARAMETERS, BUFFERS, CHILDREN})
-_RNN_CACHES = frozenset({private.RNN_WEIGHTS, private.RNN_WEIGHT_REFS})
-_NOT_REBOUND = _TREE | _RNN_CACHES | {private.NON_PERSISTENT, private.COMPILED_CALL}
-
-
-def is_stock(cls: type) -> bool:
-    """Whether a class is one of torch's own layers, whose forward is known to behave."""
-    return cls.__module__.startswith("torch.nn.modules.")
+_NOT_ATTRIBUTES = BOOKKEEPING | {
+    private.RNN_WEIGHTS,
+    private.RNN_WEIGHT_REFS,
+    private.COMPILED_CALL,
+}
+_HOOKS_OF = itemgetter(*HOOKS)
+# Backward hooks run after the call, when only the user's own objects are of any use to them.
+_REBOUND_HOOKS = [key for key in HOOKS if key not in private.BACKWARD_HOOKS]
 
 
 class Replica:
@@ -40,6 +42,7 @@ class Replica:
         tensors: One value for each of its slots. A value that is no tensor is called to get one.
         training: The mode of every copy, or None to keep each module's own.
         lasting: Make an independent ordinary module, with all other attributes deep-copied.
+        sealed: The tree `is_sealed`, so the copies may share its hook dicts and other attributes.
 
     Attributes:
         modules: The copies, in the survey's order.
@@ -52,16 +55,17 @@ class Replica:
         tensors: Mapping[str, Any],
         training: bool | None = None,
         lasting: bool = False,
+        sealed: bool = False,
     ) -> None:
-        self.modules: list[Any] = [object.__new__(type(module)) for module in survey.modules]
         self._survey = survey
         self._rebinder: Rebinder | None = None
         self.has_user_code = False
-        for module, twin in zip(survey.modules, self.modules, strict=True):
-            self._copy(module, twin, training)
+        self.modules = _copies(survey, training, sealed)
         for name, slot in survey.slots.items():
             for index, kind, attribute in slot.sites.values():
                 holder(self.modules[index], kind)[attribute] = tensors[name]
+        if sealed:
+            return
         if torch.compiler.is_dynamo_compiling():
             self._rebind_traced(tensors)
         else:
@@ -72,20 +76,6 @@ class Replica:
             elif private.is_compile_wrapper(module):
                 transformed = private.in_torch_func() or torch.compiler.is_compiling()
                 private.rewrap_compiled(twin, module, compiled=lasting or not transformed)
-
-    def _copy(self, module: nn.Module, twin: nn.Module, training: bool | None) -> None:
-        state = twin.__dict__
-        for key, value in module.__dict__.items():
-            if key in BOOKKEEPING and isinstance(value, (dict, set)):
-                value = value.copy()
-            if key != private.COMPILED_CALL:
-                state[key] = value
-        children = state[CHILDREN]
-        for name, child in module.__dict__[CHILDREN].items():
-            if child is not None:
-                children[name] = self.modules[self._survey.index_of[id(child)]]
-        if training is not None:
-            state["training"] = training
 
     def _rebind(self, tensors: Mapping[str, Any], lasting: bool) -> None:
         search = _Search(self._survey)
@@ -137,6 +127,38 @@ class Replica:
             self._rebinder.write_back({id(twin): module for twin, module in pairs})
 
 
+def _copies(survey: Survey, training: bool | None, sealed: bool) -> list[Any]:
+    """New module objects, linked as the old ones are. They still hold the old tensors."""
+    twins: list[Any] = []
+    parents = []
+    for module in survey.modules:
+        old = module.__dict__
+        if sealed and training is None and not (old[PARAMETERS] or old[BUFFERS] or old[CHILDREN]):
+            twins.append(module)
+            continue
+        twin = object.__new__(type(module))
+        twins.append(twin)
+        state = twin.__dict__
+        state.update(old)
+        state[PARAMETERS], state[BUFFERS] = old[PARAMETERS].copy(), old[BUFFERS].copy()
+        if old[CHILDREN]:
+            parents.append(state)
+        if training is not None:
+            state["training"] = training
+        if not sealed:
+            state[CHILDREN], state[NON_PERSISTENT] = old[CHILDREN].copy(), set(old[NON_PERSISTENT])
+            for key in HOOKS:
+                state[key] = old[key].copy() if old[key] else OrderedDict()
+            if private.COMPILED_CALL in old:
+                state[private.COMPILED_CALL] = None
+    for state in parents:
+        state[CHILDREN] = {
+            name: None if child is None else twins[survey.index_of[id(child)]]
+            for name, child in state[CHILDREN].items()
+        }
+    return twins
+
+
 class _Search:
     """The attributes of a tree that a copy cannot simply share, and where they lead."""
 
@@ -160,12 +182,12 @@ class _Search:
                 )
 
     def _collect(self, index: int, module: nn.Module) -> None:
-        for key, value in module.__dict__.items():
-            if type(value) in ATOMS or key in _NOT_REBOUND:
-                continue
-            # Backward hooks run after the call, when only the user's own objects are any use.
-            if key in BOOKKEEPING and (not value or key in private.BACKWARD_HOOKS):
-                continue
+        state = module.__dict__
+        keys = [key for key in state.keys() - _NOT_ATTRIBUTES if type(state[key]) not in ATOMS]
+        if any(_HOOKS_OF(state)):
+            keys += [key for key in _REBOUND_HOOKS if state[key]]
+        for key in keys:
+            value = state[key]
             self.attributes.append((index, key, value))
             if isinstance(value, _MUTABLE):
                 self.containers[id(value)] = value

@@ -17,7 +17,8 @@ from ._kernels import with_composable_kernels
 from ._names import Survey
 from ._plan import Plan
 from ._protocol import Tensors
-from ._replica import Replica, is_stock
+from ._replica import Replica
+from ._sealed import is_sealed
 from ._state import changed, differs
 from ._torch_private import BUFFERS
 from ._writes import written_parameters, written_while_tracing
@@ -45,13 +46,14 @@ def run(
     """Call the module on checked originals. `prepare` may add hooks to the replica's modules."""
     survey, eager = plan.survey, not torch.compiler.is_compiling()
     guards.refuse_meta_weights(tensors, (args, kwargs))
-    versions = list(map(private.version, tensors.values())) if eager else []
+    versions = private.versions(tensors.values()) if eager else []
 
-    written = _written(survey)
-    derived = _derive(plan, tensors, options, written)
+    sealed = eager and prepare is None and options.method is None and is_sealed(survey.modules)
+    written = _written(survey, sealed)
+    derived = _derive(plan, tensors, options, written, sealed)
     for name in written:
         derived.weights[name] = _writable(derived.weights[name], (args, kwargs))
-    replica, buffers, statistics = _seat(plan, derived, options.training)
+    replica, buffers, statistics = _seat(plan, derived, options.training, sealed)
     if prepare is not None:
         prepare(replica.modules)
 
@@ -63,26 +65,31 @@ def run(
         if torch.is_grad_enabled() and replica.has_user_code:
             guards.refuse_escaped(survey, tensors, (args, kwargs), output, first_node)
 
-    after = _buffers_after(plan, replica, derived, buffers)
+    if not sealed:
+        guards.refuse_new_buffers(survey, replica.modules)
+    after = _buffers_after(plan, derived, buffers)
     certain = [key for key in derived.state if key not in derived.unsure] + list(statistics)
     updates = changed(tensors, derived.state | after, set(certain), options.return_updates)
     # A recomputed checkpoint writes the replica's buffers once more.
     return output, {key: new.clone() if key in after else new for key, new in updates.items()}
 
 
-def _written(survey: Survey) -> set[str]:
+def _written(survey: Survey, sealed: bool) -> set[str]:
     if torch.compiler.is_dynamo_compiling():
         return set(written_while_tracing(survey.modules[0]))
-    return written_parameters(survey)
+    return written_parameters(survey, sealed)
 
 
-def _derive(plan: Plan, tensors: Tensors, options: Options, written: set[str]) -> Derived:
+def _derive(
+    plan: Plan, tensors: Tensors, options: Options, written: set[str], sealed: bool
+) -> Derived:
     generator = options.generator
-    if generator is None or torch.compiler.is_compiling() or not private.in_backward():
-        return derive_all(plan, tensors, options.training, generator, written)
-    before = generator.get_state()
-    derived = derive_all(plan, tensors, options.training, generator, written)
-    guards.refuse_redrawn(generator, before)
+    redraws = generator is not None and not torch.compiler.is_compiling() and private.in_backward()
+    before = generator.get_state() if generator is not None and redraws else None
+    stacked = sealed and not private.in_torch_func()
+    derived = derive_all(plan, tensors, options.training, generator, written, stacked)
+    if generator is not None and before is not None:
+        guards.refuse_redrawn(generator, before)
     return derived
 
 
@@ -94,7 +101,9 @@ def _writable(weight: Tensor, arguments: object) -> Tensor:
     return weight.clone()
 
 
-def _seat(plan: Plan, derived: Derived, training: bool | None) -> tuple[Replica, Tensors, set[str]]:
+def _seat(
+    plan: Plan, derived: Derived, training: bool | None, sealed: bool
+) -> tuple[Replica, Tensors, set[str]]:
     """The replica, its copies of the buffers by path, and a set for its norm layers to fill."""
     survey = plan.survey
     seated: dict[str, Any] = dict(derived.weights)
@@ -107,7 +116,7 @@ def _seat(plan: Plan, derived: Derived, training: bool | None) -> tuple[Replica,
     for name, weight in derived.deferred.items():
         # The compiler drops a weight that nothing reads.
         seated[name] = weight() if torch.compiler.is_dynamo_compiling() else weight
-    replica = Replica(survey, seated, training)
+    replica = Replica(survey, seated, training, sealed=sealed)
     for name, weight in derived.deferred.items():
         weight.seat(replica.modules[plan.owners[name]])
     statistics: set[str] = set()
@@ -156,34 +165,24 @@ def _call(
     return output
 
 
-def _buffers_after(plan: Plan, replica: Replica, derived: Derived, buffers: Tensors) -> Tensors:
+def _buffers_after(plan: Plan, derived: Derived, buffers: Tensors) -> Tensors:
     """The buffers after the call by key, if the originals can hold them."""
     survey = plan.survey
     after: Tensors = {}
     for path, new in buffers.items():
         name = survey.aliases[path].name
         if not isinstance(new, Tensor):
-            raise RuntimeError(_no_place(path, "removes the buffer", "Keep it a tensor."))
+            raise RuntimeError(guards.no_place(path, "removes the buffer", "Keep it a tensor."))
         if name in after and new is not after[name] and _surely_differ(after[name], new):
-            raise RuntimeError(_no_place(path, "unties the buffer", "Write it in place."))
+            raise RuntimeError(guards.no_place(path, "unties the buffer", "Write it in place."))
         if name not in plan.chains or not plan.chains[name].links:
             after[name] = new
         elif _surely_differ(derived.weights[name], new):
-            raise RuntimeError(_no_place(path, "writes the derived buffer", "Drop its transform."))
-    for path, twin in zip(survey.paths, replica.modules, strict=True):
-        if is_stock(type(twin)):
-            continue
-        for attribute, tensor in twin.__dict__[BUFFERS].items():
-            is_cache = attribute in twin.__dict__[private.NON_PERSISTENT]
-            if tensor is not None and path + attribute not in survey.aliases and not is_cache:
-                way_out = "Run the module once before fr.init, or mark a cache persistent=False."
-                raise RuntimeError(_no_place(path + attribute, "creates the buffer", way_out))
+            raise RuntimeError(
+                guards.no_place(path, "writes the derived buffer", "Drop its transform.")
+            )
     return after
 
 
 def _surely_differ(one: Tensor, other: Tensor) -> bool:
     return one.shape != other.shape or (private.has_values(other) and differs(one, other))
-
-
-def _no_place(path: str, deed: str, way_out: str) -> str:
-    return f"The forward {deed} {path!r}, a change that the originals cannot hold. {way_out}"

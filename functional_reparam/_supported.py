@@ -5,7 +5,7 @@ from torch.nn.utils import parametrize
 
 from . import _torch_private as private
 from ._names import Survey, call_it
-from ._replica import is_stock
+from ._sealed import is_stock
 
 
 def refuse_unsupported(survey: Survey) -> None:

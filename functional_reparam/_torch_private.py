@@ -1,16 +1,20 @@
 """Every private torch name that the library uses, each with the reason."""
 
 import sys
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_VERSION = attrgetter("_version")
 
 # Entries of a module's __dict__. The public accessors cannot seat a non-Parameter as a parameter,
 # and they hide None entries and second names.
@@ -24,6 +28,7 @@ FORWARD_PRE_HOOKS_WITH_KWARGS = "_forward_pre_hooks_with_kwargs"
 BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 # What a bare module holds, so that a copy can tell torch's bookkeeping from the user's attributes.
 BOOKKEEPING = frozenset(vars(nn.Module()))
+HOOKS = tuple(key for key, value in vars(nn.Module()).items() if type(value) is OrderedDict)
 # An RNN caches its weights in the first two; the third names them.
 RNN_WEIGHTS = "_flat_weights"
 RNN_WEIGHT_REFS = "_flat_weight_refs"
@@ -34,6 +39,9 @@ NORM_LAYER = nn.modules.batchnorm._NormBase
 # TransformerEncoder chooses nested tensors. None of them has a rule for vmap.
 PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
 MASK_IS_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
+# The fused weight norm, which makes one pass over the weight each way. It is right to first order.
+WEIGHT_NORM = torch._weight_norm_interface
+WEIGHT_NORM_BACKWARD = torch.ops.aten._weight_norm_interface_backward.default
 # Where module.compile() keeps its compiled call, which is bound to that very module.
 COMPILED_CALL = "_compiled_call_impl"
 
@@ -69,6 +77,11 @@ def legacy_hook_target(hook: object) -> str | None:
     if any(cls.__module__.startswith("torch.nn.utils.") for cls in type(hook).__mro__):
         return getattr(hook, "_tensor_name", None) or getattr(hook, "name", None)
     return None
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules."""
+    return bool(nn.modules.module._has_any_global_hook())
 
 
 def parametrize_is_caching() -> bool:
@@ -124,6 +137,14 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def versions(tensors: Collection[Tensor]) -> list[int]:
+    """`version` of each, at a third of the cost."""
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base
@@ -149,9 +170,27 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def is_plain_autograd(*tensors: Tensor) -> bool:
+    """Whether eager reverse mode is all that acts on these ordinary CPU tensors."""
+    if torch.compiler.is_compiling() or in_torch_func() or forward_ad._current_level >= 0:
+        return False
+    return not torch._C._is_tracing() and all(
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.layout == torch.strided
+        and not _functorch.is_legacy_batchedtensor(tensor)  # As under is_grads_batched=True.
+        for tensor in tensors
+    )
+
+
 def in_backward() -> bool:
     """Whether autograd is running this code, as it does to recompute a checkpoint."""
     return torch._C._current_graph_task_id() != -1
+
+
+def may_be_in_a_graph(tensor: Tensor) -> bool:
+    """False if only Python holds this leaf. A graph that it enters holds it too."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def next_node_number() -> int:

@@ -10,21 +10,25 @@ import functools
 import inspect
 import itertools
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import nn
 
 from . import _torch_private as private
 from ._names import Survey
-from ._replica import is_stock
+from ._sealed import is_stock
 
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+_FUNCTIONS = (FunctionType, MethodType, functools.partial)
 _ALL = frozenset({"parameters", "named_parameters"})
 
 
-def written_parameters(survey: Survey) -> set[str]:
+def written_parameters(survey: Survey, sealed: bool = False) -> set[str]:
     """The first names of the parameters that the module may write."""
-    written = set()
+    written: set[str] = set()
+    if sealed and not any(issubclass(cls, _EMBEDDINGS) for cls in set(map(type, survey.modules))):
+        return written
     for module in survey.modules:
         names = _names_written(module)
         if names:
@@ -48,12 +52,19 @@ def written_while_tracing(module: nn.Module) -> tuple[str, ...]:
 def _names_written(module: nn.Module) -> frozenset[str]:
     state = module.__dict__
     names: frozenset[str] = frozenset()
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+    if isinstance(module, _EMBEDDINGS) and module.max_norm is not None:
         names = frozenset({"weight"})
     if not is_stock(type(module)):
         names |= _written_by_class(type(module))  # type: ignore[arg-type]
-    hooks = (*state[private.FORWARD_PRE_HOOKS].values(), *state[private.FORWARD_HOOKS].values())
-    for function in (*hooks, state["forward"]) if "forward" in state else hooks:
+        functions = [value for value in state.values() if isinstance(value, _FUNCTIONS)]
+    else:
+        functions = [state["forward"]] if "forward" in state else []
+    if state[private.FORWARD_PRE_HOOKS] or state[private.FORWARD_HOOKS]:
+        functions += [
+            *state[private.FORWARD_PRE_HOOKS].values(),
+            *state[private.FORWARD_HOOKS].values(),
+        ]
+    for function in functions:
         names |= _written_by(function)[0]
     return names
 

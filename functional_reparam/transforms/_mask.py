@@ -1,11 +1,17 @@
 """Masks: fixed ones for pruning, and random ones for dropout."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._protocol import Context, Field, Tensors, Transform
+from .._torch_private import is_plain_autograd
+from ._shared import or_one
+
+# Below this many entries, a second buffer costs less than a Python autograd function does.
+_LARGE = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -34,8 +40,38 @@ class Mask(Transform):
         dtype = weight.real.dtype if self.real else torch.bool
         return weight, {"mask": torch.ones_like(weight, dtype=dtype)}
 
+    def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
+        mask = own["mask"]
+        return weight if mask.dtype == torch.bool else weight / or_one(mask.to(weight.dtype)), own
+
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        return x * own["mask"].to(x.dtype)
+        return _masked(x, own["mask"])
+
+
+def _masked(x: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype != torch.bool:
+        return x * mask.to(x.dtype)
+    if x.numel() >= _LARGE and is_plain_autograd(x, mask) and x.stride() == mask.stride():
+        return _MaskInOneBuffer.apply(x, mask)  # type: ignore[no-any-return, no-untyped-call]
+    return x * _as_numbers(mask, x.dtype)
+
+
+def _as_numbers(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """On CPU torch converts bytes several times faster than it converts bools."""
+    return (mask if torch.compiler.is_compiling() else mask.view(torch.uint8)).to(dtype)
+
+
+class _MaskInOneBuffer(torch.autograd.Function):
+    """Multiplies inside the converted mask, and keeps only the bool mask for backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mask: Tensor) -> Tensor:
+        ctx.save_for_backward(mask)
+        return _as_numbers(mask, x.dtype).mul_(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _masked(gradient, *ctx.saved_tensors), None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,53 @@
+"""Trees of torch's own layers, in which no code of the user's can run.
+
+Nothing in such a tree refers back to it, writes to its modules or skips a layer, so its replica can
+be thinner and its weights can be stacked.
+"""
+
+import functools
+from itertools import chain
+from operator import itemgetter
+
+from torch import nn
+
+from ._torch_private import (
+    BACKWARD_HOOKS,
+    COMPILED_CALL,
+    FORWARD_HOOKS,
+    FORWARD_PRE_HOOKS,
+    has_global_hooks,
+)
+
+_HOOKS = itemgetter(FORWARD_HOOKS, FORWARD_PRE_HOOKS, *BACKWARD_HOOKS)
+# These keep lists of weights, or call functions that they were given.
+_OPEN = ("rnn", "transformer", "adaptive", "loss")
+
+
+def is_stock(cls: type) -> bool:
+    """Whether a class is one of torch's own layers, whose forward is known to behave."""
+    return cls.__module__.startswith("torch.nn.modules.")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_closed(cls: type) -> bool:
+    return is_stock(cls) and cls.__module__.rpartition(".")[2] not in _OPEN
+
+
+def is_sealed(modules: list[nn.Module]) -> bool:
+    """Whether these are stock layers with no hooks and no replaced methods."""
+    classes = set(map(type, modules))
+    if not all(map(_is_closed, classes)) or has_global_hooks():
+        return False
+    states = list(map(vars, modules))
+    if any(chain.from_iterable(map(_HOOKS, states))):
+        return False
+    attributes = frozenset().union(*states)
+    return not any(_shadows(cls, attributes) for cls in classes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shadows(cls: type, attributes: frozenset[str]) -> bool:
+    """Whether one of these instance attributes would stand in for a method of the class."""
+    return COMPILED_CALL in attributes or any(
+        callable(getattr(cls, name, None)) for name in attributes
+    )

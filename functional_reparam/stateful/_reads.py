@@ -1,0 +1,120 @@
+"""The value that a weight has where it is read: in a call, outside one, or in a recomputation."""
+
+import torch
+from torch import Tensor, nn
+
+from .._state import differs
+from .._torch_private import version
+from ._calls import PLAIN, WAITING, Call, Calls, Frame, current, recomputed, region_now
+from ._lean import Lean
+from ._private import backward_pass, never_traced, saving_hook, unobserved
+from ._weights import Draw, Site, Value, random_state, same_random_state
+
+
+@never_traced
+def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
+    """The value that a weight has for the code that is running."""
+    frame, weight = current(calls), site.weight
+    key = (weight.chain.name, site.training(reader))
+    region = region_now()
+    if frame is not None and weight.written and frame.region[0] is region[0]:
+        region = frame.region  # What is written under no_grad must be there for the next reader.
+    cache = frame.cache if frame is not None and frame.region == region else None
+    if cache is not None and key in cache:
+        return cache[key]
+    hook = saving_hook()
+    with torch.set_grad_enabled(region[1]):
+        if frame is not None and region == PLAIN and isinstance(hook, Lean) and not weight.written:
+            value = _derive_lean(hook, calls, frame, site, reader)
+        else:
+            value = _derive(calls, frame, site, reader)
+    if weight.written:
+        _refuse_lost_write(frame, key, value)
+    if cache is not None:
+        cache[key] = value
+    if weight.is_buffer and frame is not None and isinstance(value, Tensor):
+        frame.call.buffers.append((key[0], value, version(value)))
+    return value
+
+
+def _refuse_lost_write(frame: Frame | None, key: tuple[str, bool], value: Value) -> None:
+    while frame is not None:
+        earlier = None if frame.cache is None else frame.cache.get(key)
+        if isinstance(earlier, Tensor) and isinstance(value, Tensor):
+            with unobserved():
+                is_lost = differs(earlier, value)
+            if is_lost:
+                raise RuntimeError(
+                    f"The forward writes the derived {key[0]!r}, but a checkpoint, sharded block "
+                    "or no_grad call derives it anew. Make the write a link of its chain."
+                )
+        frame = frame.parent
+
+
+def _derive(calls: Calls, frame: Frame | None, site: Site, reader: nn.Module) -> Value:
+    if not site.varies(reader):
+        return site.weight.derive(site.tensors(reader), site.training(reader))[0]
+    if backward_pass() != -1 and torch.is_grad_enabled():
+        return _in_backward(calls, frame, site, reader)
+    if frame is None:
+        return site.weight.derive(site.tensors(reader), False)[0]
+    return _in_forward(calls, frame.call, site, reader)
+
+
+def _derive_lean(lean: Lean, calls: Calls, frame: Frame, site: Site, reader: nn.Module) -> Value:
+    weight, tensors, training = site.weight, site.tensors(reader), site.training(reader)
+    draw = _draw(frame.call, site, reader) if site.varies(reader) else None
+
+    def again() -> Value:
+        if draw is None:
+            return weight.derive(tensors, training)[0]
+        return draw.repeat(weight, tensors, training)
+
+    def first() -> Value:
+        return again() if draw is None else draw.use(site, reader)
+
+    fixed = {key: t for key, t in tensors.items() if draw is None or key not in weight.state}
+    return lean.derive(first, again, fixed)
+
+
+def _draw(call: Call, site: Site, reader: nn.Module) -> Draw:
+    """The call's draw for a weight. A method that steps an optimizer then gets a new one."""
+    weight, tensors = site.weight, site.tensors(reader)
+    key = (weight.chain.name, site.training(reader))
+    versions = [version(tensor) for name, tensor in tensors.items() if name not in weight.state]
+    draw = call.draws.get(key)
+    if draw is None or (call.entry[1] != "forward" and draw.versions != versions):
+        with unobserved():
+            state = {name: tensors[name].clone() for name in weight.state}
+        random = random_state(tensors[weight.chain.inputs[0]].device)
+        draw = call.draws[key] = Draw(state, random, versions)
+    return draw
+
+
+def _in_forward(calls: Calls, call: Call, site: Site, reader: nn.Module) -> Value:
+    hook, has_gradients = region_now()
+    may_be_recomputed = hook is not None or (call.is_plain and not has_gradients)
+    if may_be_recomputed and call not in calls.waiting:
+        calls.waiting.append(call)
+    return _draw(call, site, reader).use(site, reader)
+
+
+def _in_backward(calls: Calls, frame: Frame | None, site: Site, reader: nn.Module) -> Value:
+    weight, tensors, training = site.weight, site.tensors(reader), site.training(reader)
+    call = recomputed(calls, None) if frame is None else frame.call
+    if call is not None:
+        draw = call.draws.get((weight.chain.name, training))
+        if draw is not None:
+            return draw.repeat(weight, tensors, training)
+        if call.is_whole and not weight.state:  # The checkpoint has rewound the generators.
+            return _in_forward(calls, call, site, reader)
+    device = tensors[weight.chain.inputs[0]].device
+    before = random_state(device)
+    value, updates = weight.derive(tensors, training)
+    if not weight.changes(tensors, updates) and same_random_state(before, random_state(device)):
+        return value
+    raise RuntimeError(
+        f"Activation checkpointing is recomputing {weight.chain.name!r}, but the state or random "
+        f"draw that {weight.chain} used is gone, so the gradient would be wrong. Checkpoint inside "
+        f"the module and not around it, and run backward within {WAITING} calls."
+    )

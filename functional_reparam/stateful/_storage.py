@@ -1,0 +1,171 @@
+"""The originals as parameters and buffers: taking them in, handing them back, and loading them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._names import Survey
+from .._norm_layers import statistics_of
+from .._plan import Originals, Plan, parts_of
+from .._protocol import Tensors
+from .._torch_private import BUFFERS, PARAMETERS, has_values, is_sharded
+from .._tree import is_inexact, refuse_differentiated
+from ._private import WRAPPER_NAMES, is_dtensor
+
+LEDGER = "_reparam_ledger"
+
+
+@dataclass
+class Ledger:
+    """What the root knows about its originals.
+
+    Attributes:
+        keys: All keys, in order.
+        repeats: For a key that a submodule's second name would add to a state dict, the first.
+        borrowed: The keys whose memory is still that of the user's module.
+    """
+
+    keys: list[str]
+    repeats: dict[str, str]
+    borrowed: set[str]
+
+
+def take(
+    plan: Plan, given: Originals, tensors: Tensors, written: set[str], frozen_as_parameters: bool
+) -> tuple[Tensors, set[str]]:
+    """Each original as a Parameter or a plain tensor, and the keys that are borrowed."""
+    for key, tensor in tensors.items():
+        refuse_differentiated(tensor, "as_module", repr(key))
+        if is_dtensor(tensor):
+            raise TypeError(
+                f"originals[{key!r}] is a DTensor. Pass whole tensors, from full_tensor(), and "
+                "apply fully_shard to the result."
+            )
+    weights, state = _roles(plan)
+    trainable = _trainable(plan, given, tensors, state)
+    of_module = {_memory(slot.tensor) for slot in plan.survey.slots.values()} - {None}
+    taken: Tensors = {}
+    borrowed: set[str] = set()
+    by_id: dict[int, Tensor] = {}
+    for key in plan.shapes:
+        tensor = tensors[key]
+        if id(tensor) not in by_id:
+            value, is_shared = tensor.detach(), _memory(tensor) in of_module
+            if is_shared and key in weights and key not in trainable and key not in written:
+                borrowed.add(key)
+            elif is_shared or (value.layout == torch.strided and 0 in value.stride()):
+                value = value.clone()
+            frozen = frozen_as_parameters and key in weights and is_inexact(value)
+            if key in trainable or frozen or isinstance(tensor, nn.Parameter):
+                value = nn.Parameter(value, key in trainable)
+            by_id[id(tensor)] = value
+        taken[key] = by_id[id(tensor)]
+    return taken, borrowed
+
+
+def _roles(plan: Plan) -> tuple[set[str], set[str]]:
+    """The keys that stand for a parameter of the module, and those of running state."""
+    weights, state = set(), statistics_of(plan.survey)
+    for name, slot in plan.survey.slots.items():
+        fields = plan.chains[name].fields if name in plan.chains else {}
+        state |= {key for key, field in fields.items() if field.role == "state"}
+        if slot.kind == PARAMETERS:
+            weights |= set(fields or [name])
+    return weights - state, state
+
+
+def _trainable(plan: Plan, given: Originals, tensors: Tensors, state: set[str]) -> set[str]:
+    """What requires a gradient. If nothing does, as after loading a file, what `init` would say."""
+    chosen = {key for key, tensor in tensors.items() if tensor.requires_grad}
+    parts = parts_of(given)
+    if not chosen and len(parts) == 2:
+        chosen = set(parts[0])
+    elif not chosen:
+        for name, slot in plan.survey.slots.items():
+            learns = slot.tensor.requires_grad and slot.kind != BUFFERS
+            roles = ("trainable", "input", "weight") if learns else ("trainable",)
+            if name in plan.chains:
+                chosen |= {k for k, f in plan.chains[name].fields.items() if f.role in roles}
+            elif learns:
+                chosen.add(name)
+    return {key for key in chosen - state if is_inexact(tensors[key])}
+
+
+def _memory(tensor: Tensor) -> tuple[torch.device, int] | None:
+    if tensor.layout != torch.strided or not has_values(tensor) or not tensor.numel():
+        return None
+    return tensor.device, tensor.untyped_storage().data_ptr()
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join([part for part in name.split(".") if part not in WRAPPER_NAMES])
+
+
+def _places(root: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
+    """For each key, the dict that holds it now and its name there."""
+    survey = Survey(root)
+    found = {
+        _unwrapped(name): (vars(survey.modules[index])[kind], attribute)
+        for slot in survey.slots.values()
+        for name, (index, kind, attribute) in slot.sites.items()
+    }
+    keys = getattr(root, LEDGER).keys
+    return {key: found[_unwrapped(key)] for key in keys if _unwrapped(key) in found}
+
+
+def originals(self: nn.Module) -> tuple[Tensors, Tensors]:
+    """Return `(params, buffers)`: new dicts of this module's own tensors, not of copies.
+
+    `params` holds what requires a gradient. Under `fully_shard`, parameters come as DTensors.
+    """
+    for module in self.modules():
+        if is_sharded(module) and hasattr(module, "reshard"):
+            module.reshard()  # type: ignore[operator]
+    tensors = {key: holder[name] for key, (holder, name) in _places(self).items()}
+    params: Tensors = {
+        key: t for key, t in tensors.items() if isinstance(t, nn.Parameter) and t.requires_grad
+    }
+    return params, {key: tensor for key, tensor in tensors.items() if key not in params}
+
+
+def keep_ledger(root: nn.Module, ledger: Ledger) -> None:
+    """Have the root's state dict follow the ledger."""
+    vars(root)[LEDGER] = ledger
+    root.register_state_dict_post_hook(_after_saving)
+    root.register_load_state_dict_pre_hook(_before_loading)
+
+
+def _after_saving(root: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
+    for key in getattr(root, LEDGER).repeats:
+        state.pop(prefix + key, None)
+
+
+def _before_loading(root: nn.Module, state: dict[str, Any], prefix: str, *rest: object) -> None:
+    ledger = getattr(root, LEDGER)
+    places = {key: place for key, place in _places(root).items() if prefix + key in state}
+    _refuse_rounded_masks(places, state, prefix)
+    for key in ledger.borrowed & places.keys():
+        holder, name = places[key]
+        if not is_dtensor(holder[name]):
+            holder[name].data = holder[name].detach().clone()
+    ledger.borrowed = ledger.borrowed - places.keys()
+    for repeat, key in ledger.repeats.items():
+        if key in places:
+            state.setdefault(prefix + repeat, state[prefix + key])
+
+
+def _refuse_rounded_masks(
+    places: Mapping[str, tuple[dict[str, Any], str]], state: dict[str, Any], prefix: str
+) -> None:
+    for key, (holder, name) in places.items():
+        new = state[prefix + key]
+        if holder[name].dtype != torch.bool or not isinstance(new, Tensor):
+            continue
+        if is_inexact(new) and has_values(new) and ((new != 0) & (new != 1)).any():
+            raise ValueError(
+                f"{key!r} is a bool tensor, and loading would round the real values given for "
+                "it. For a real-valued mask, start from Mask(real=True)."
+            )

@@ -12,7 +12,7 @@ from ._chain import Chain, Link, key_of
 from ._names import describe
 from ._protocol import Context, Tensors
 from ._state import differs
-from ._torch_private import any_in_batch, has_values
+from ._torch_private import any_in_batch, has_values, versions
 
 # The error, as a share of the largest entry, up to which a weight counts as reproduced.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -73,12 +73,20 @@ def _invert(
     chain = Chain(chain.name, chain.shape, chain.layout, transforms, {*tensors, *inputs})
     tensors = _checked(chain, x, tensors)
 
+    # The forwards get a copy, because `x` may be the module's own weight.
+    copies = [part.clone() for part in (x if isinstance(x, tuple) else (x,))]
+    x, unwritten = tuple(copies) if isinstance(x, tuple) else copies[0], versions(copies)
     for link, target in zip(chain.links, targets, strict=True):
         state = [field for field, key in link.keys.items() if chain.fields[key].role == "state"]
-        if state and x is not target and (not has_values(x) or differs(x, target)):
+        if state and link is not chain.links[0] and (not has_values(x) or differs(x, target)):
             # An earlier link projected the weight, so this state was fitted to another input.
             tensors |= _refitted(chain, link, x, link.own(tensors), state, ctx)
         x, _ = chain.run(link, x, link.own(tensors), ctx)
+        if versions(copies) != unwritten:
+            raise ValueError(
+                f"{chain.title(link.transform)} changes its input in place, which would change the "
+                "originals. Use an operation that returns a new tensor."
+            )
         chain.require_dtype(link.transform, x, weight.dtype)
         if has_values(x) and any_in_batch(~x.isfinite()) and not any_in_batch(~weight.isfinite()):
             raise ValueError(

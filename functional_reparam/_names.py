@@ -46,6 +46,7 @@ class Survey:
         self.slots: dict[str, Slot] = {}
         self.aliases: dict[str, Slot] = {}
         self.index_of: dict[int, int] = {}
+        self.has_adopted = False
         self._by_path: dict[str, int] = {}
         self.by_id: dict[int, Slot] = {}
         self._visit(module, "", ())
@@ -92,6 +93,7 @@ class Survey:
             if index is not None:
                 tensor = self.modules[index].__dict__.get(attribute)
                 if isinstance(tensor, Tensor):
+                    self.has_adopted = True
                     return self._add(name, tensor, (index, ATTRIBUTES, attribute))
         return self.find(name, source)
 

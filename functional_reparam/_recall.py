@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ._adapters import FunctionTransform, ModuleTransform
-from ._names import ATTRIBUTES, Slot, holder
+from ._names import Slot, holder
 from ._plan import Originals, Plan, Transforms, bind, flatten
 from ._protocol import Tensors
 from ._stacking import find_stacks
@@ -61,7 +61,7 @@ def _can_remember(plan: Plan, transforms: Transforms) -> bool:
     return not (
         any(isinstance(link, (FunctionTransform, ModuleTransform)) for link in links)
         or any(isinstance(value, list) for value in transforms.values())
-        or any(slot.kind == ATTRIBUTES for slot in plan.survey.slots.values())
+        or plan.survey.has_adopted
     )
 
 

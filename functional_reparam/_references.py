@@ -12,7 +12,15 @@ import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import torch
@@ -47,6 +55,8 @@ class References:
             if id(value) in seen or id(value) in self.targets:
                 continue
             seen[id(value)] = value
+            if type(value) in weakref.ProxyTypes and _behind(value) is None:
+                continue
             if isinstance(value, Tensor):
                 self.tensors.append(value)
             depth += not isinstance(value, (dict, *SEQUENCES, CellType))
@@ -75,10 +85,10 @@ class References:
 def _parts(value: object) -> Iterable[object]:
     if isinstance(value, weakref.ProxyTypes):
         return (_behind(value),)
-    if isinstance(value, dict):
-        return (*value.keys(), *value.values())
-    if isinstance(value, SEQUENCES):
-        return tuple(value)
+    if isinstance(value, (dict, *SEQUENCES)):
+        return objects_in(value)
+    if isinstance(value, BuiltinMethodType):
+        return (value.__self__,)
     if isinstance(value, _OPAQUE):
         return ()
     if isinstance(value, MethodType):
@@ -97,6 +107,16 @@ def _parts(value: object) -> Iterable[object]:
         return (value(),)
     attributes = getattr(value, "__dict__", None)
     return (attributes if type(attributes) is dict else None, *_slots(value).values())
+
+
+def _contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def objects_in(container: Any) -> list[Any]:
+    """A container's keys and items, or nothing if all are atoms, as in a vocabulary."""
+    contents = _contents(container)
+    return [] if ATOMS.issuperset(map(type, contents)) else contents
 
 
 def _behind(proxy: Any) -> object:
@@ -177,6 +197,8 @@ class Rebinder:
             return getattr(value, "_make", type(value))(map(self, value))
         if isinstance(value, MethodType):
             return MethodType(self._shared(value.__func__), self._shared(value.__self__))
+        if isinstance(value, BuiltinMethodType):
+            return getattr(self._shared(value.__self__), value.__name__)
         if isinstance(value, functools.partial):
             bound = type(value)(self._shared(value.func), *self(value.args), **self(value.keywords))
             vars(bound).update(vars(value))
@@ -189,15 +211,28 @@ class Rebinder:
             return cell
         if isinstance(value, (dict, *SEQUENCES)):
             container = self._rebuilt[id(value)] = copy.copy(value)
-            fill(container, value, self)
-            self._filled.append((value, container, _contents(container)))
+            self._fill(container, value)
             return container
-        helper = self._rebuilt[id(value)] = object.__new__(type(value))
-        for name, part in _slots(value).items():
-            object.__setattr__(helper, name, self(part))
-        if hasattr(value, "__dict__"):
-            object.__setattr__(helper, "__dict__", self(value.__dict__))
-        return helper
+        return self._helper(value)
+
+    def _fill(self, container: Any, original: Any) -> None:
+        fill(container, original, self)
+        self._filled.append((original, container, _contents(container)))
+
+    def _helper(self, old: Any) -> Any:
+        try:
+            new = SimpleNamespace() if type(old) is SimpleNamespace else object.__new__(type(old))
+        except TypeError:
+            raise TypeError(
+                f"The module holds a {type(old).__name__} that refers back to it and cannot be "
+                "redirected, so it would run the module's own weights. Make it a method."
+            ) from None
+        self._rebuilt[id(old)] = new
+        for name, part in _slots(old).items():
+            object.__setattr__(new, name, self(part))
+        if hasattr(old, "__dict__"):
+            self._fill(vars(new), vars(old))
+        return new
 
     def _function(self, old: FunctionType) -> FunctionType:
         leading = {k: v for k, v in _globals_read(old).items() if self._references.leads_back(v)}
@@ -218,10 +253,6 @@ class Rebinder:
         for original, container, before in self._filled:
             if list(map(id, _contents(container))) != list(map(id, before)):
                 fill(original, container, lambda item: back.get(id(item), item))
-
-
-def _contents(container: Any) -> list[Any]:
-    return list(_parts(container))
 
 
 def fill(target: Any, source: Any, convert: Callable[[Any], Any]) -> None:

@@ -8,7 +8,7 @@ and keeps its tensors for as long as autograd needs it.
 import copy
 import functools
 import weakref
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from operator import itemgetter
 from types import FunctionType, MethodType
@@ -19,11 +19,11 @@ from torch import Tensor, nn
 
 from . import _torch_private as private
 from ._names import Survey, holder
-from ._references import ATOMS, Rebinder, References, fill
+from ._references import ATOMS, Rebinder, References, fill, objects_in
 from ._sealed import is_stock as is_stock
 from ._torch_private import BOOKKEEPING, BUFFERS, CHILDREN, HOOKS, NON_PERSISTENT, PARAMETERS
 
-_MUTABLE = (dict, list, set, deque)
+_MUTABLE = (dict, OrderedDict, defaultdict, Counter, list, set, deque)
 _NOT_ATTRIBUTES = BOOKKEEPING | {
     private.RNN_WEIGHTS,
     private.RNN_WEIGHT_REFS,
@@ -95,7 +95,8 @@ class Replica:
         other = _deep_copier(search.references.tensors) if lasting else None
         rebind = self._rebinder = Rebinder(search.references, replacement, other)
         for key, old in search.containers.items():
-            fill(stand_ins[key], old, rebind)
+            if objects_in(old):
+                fill(stand_ins[key], old, rebind)
         for index, attribute, value in search.attributes:
             self.modules[index].__dict__[attribute] = rebind(value)
         for index, function in search.forwards:
@@ -171,7 +172,7 @@ class _Search:
                 self._collect(index, module)
         roots = [value for _, _, value in self.attributes] + [f for _, f in self.forwards]
         for container in self.containers.values():
-            roots += [*container, *container.values()] if isinstance(container, dict) else container
+            roots += objects_in(container)
         names = {id(slot.tensor): name for name, slot in survey.slots.items()}
         self.references = References(roots, [*survey.index_of, *names, *self.containers])
         for key in self.references.viewed_targets():
@@ -189,7 +190,7 @@ class _Search:
         for key in keys:
             value = state[key]
             self.attributes.append((index, key, value))
-            if isinstance(value, _MUTABLE):
+            if type(value) in _MUTABLE:
                 self.containers[id(value)] = value
         if not is_stock(type(module)) and "forward" not in module.__dict__:
             function = type(module).forward
@@ -215,10 +216,12 @@ def _traceable_references(module: nn.Module) -> tuple[str, tuple[tuple[int, str,
             parts = [value.__self__] if not references.leads_back(value.__func__) else None
         elif type(value) is functools.partial:
             parts = [value.func, *value.args, *value.keywords.values()]
-        elif isinstance(value, dict):
-            parts = [*value, *value.values()]
+        elif type(value) in (dict, OrderedDict, list, tuple, set):
+            parts = objects_in(value)
+        elif type(value) in _MUTABLE and not any(map(references.leads_back, objects_in(value))):
+            parts = []
         else:
-            parts = list(value) if isinstance(value, (list, tuple, set, deque)) else None
+            parts = None
         return parts is not None and depth < 8 and all(is_traceable(p, depth + 1) for p in parts)
 
     groups: dict[int, int] = {}
@@ -251,9 +254,7 @@ def _traced(value: Any, stand_ins: dict[int, Any]) -> Any:
         return type(value)(pairs)
     if type(value) in (list, tuple, set):
         return type(value)([_traced(item, stand_ins) for item in value])
-    if isinstance(value, (dict, list, tuple, deque)):
-        raise RuntimeError(f"Under torch.compile a module cannot hold a {type(value).__name__}.")
-    return value
+    return value.copy() if type(value) in _MUTABLE else value
 
 
 class _RegisterBuffer:

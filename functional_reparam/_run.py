@@ -48,7 +48,7 @@ def run(
     guards.refuse_meta_weights(tensors, (args, kwargs))
     versions = private.versions(tensors.values()) if eager else []
 
-    sealed = eager and prepare is None and options.method is None and is_sealed(survey.modules)
+    sealed = eager and prepare is None and options.method is None and is_sealed(survey)
     written = _written(survey, sealed)
     derived = _derive(plan, tensors, options, written, sealed)
     for name in written:

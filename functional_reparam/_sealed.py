@@ -8,8 +8,7 @@ import functools
 from itertools import chain
 from operator import itemgetter
 
-from torch import nn
-
+from ._names import Survey
 from ._torch_private import (
     BACKWARD_HOOKS,
     COMPILED_CALL,
@@ -21,6 +20,7 @@ from ._torch_private import (
 _HOOKS = itemgetter(FORWARD_HOOKS, FORWARD_PRE_HOOKS, *BACKWARD_HOOKS)
 # These keep lists of weights, or call functions that they were given.
 _OPEN = ("rnn", "transformer", "adaptive", "loss")
+_TENSORS = ("weight", "bias", "running_mean", "running_var")
 
 
 def is_stock(cls: type) -> bool:
@@ -33,10 +33,11 @@ def _is_closed(cls: type) -> bool:
     return is_stock(cls) and cls.__module__.rpartition(".")[2] not in _OPEN
 
 
-def is_sealed(modules: list[nn.Module]) -> bool:
-    """Whether these are stock layers with no hooks and no replaced methods."""
+def is_sealed(survey: Survey) -> bool:
+    """Whether these are stock layers with no hooks, replaced methods or unregistered weights."""
+    modules = survey.modules
     classes = set(map(type, modules))
-    if not all(map(_is_closed, classes)) or has_global_hooks():
+    if not all(map(_is_closed, classes)) or has_global_hooks() or survey.has_adopted:
         return False
     states = list(map(vars, modules))
     if any(chain.from_iterable(map(_HOOKS, states))):
@@ -47,7 +48,7 @@ def is_sealed(modules: list[nn.Module]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _shadows(cls: type, attributes: frozenset[str]) -> bool:
-    """Whether one of these instance attributes would stand in for a method of the class."""
+    """Whether one of these plain attributes would stand in for a method or a tensor."""
     return COMPILED_CALL in attributes or any(
-        callable(getattr(cls, name, None)) for name in attributes
+        name.endswith(_TENSORS) or callable(getattr(cls, name, None)) for name in attributes
     )

@@ -34,6 +34,7 @@ def tied():
         ({"0.weight": (fr.Mask(), fr.Mask())}, r"'0\.weight_mask'.*name="),
         ({"0.weight": fr.Mask(layout=fr.Layout(0, 2))}, "does not fit"),
         ({"0.weight": fr.Mask(layout=fr.Layout(0, -2))}, "different dimensions"),
+        ({"0.weight": nn.ReLU(inplace=True)}, "changes its input in place"),
         ({"0.weight": fr.Transform()}, "must define forward"),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.func import grad
+from torch.fx.immutable_collections import immutable_list
 from torch.testing import assert_close
 
 import functional_reparam as fr
@@ -68,6 +69,7 @@ TRACEABLE = {
     ),
     "list of layers": (lambda m: [m.layer], lambda route, x: route[0](x)),
     "list of parameters": (lambda m: list(m.parameters()), lambda r, x: x @ r[0] + r[1]),
+    "beside a queue": (lambda m: vars(m).update(queue=collections.deque([1])) or m.scaled,),
     "nested": (lambda m: {"a": [({"b": m.layer},)]}, lambda r, x: r["a"][0][0]["b"](x)),
 }
 ROUTES = TRACEABLE | {
@@ -77,6 +79,8 @@ ROUTES = TRACEABLE | {
     "global": (through_a_global,),
     "helper": (Helper,),
     "helper's method": (lambda m: Helper(m).myself,),
+    "namespace": (lambda m: types.SimpleNamespace(layer=m.layer), lambda r, x: r.layer(x)),
+    "a weight's method": (lambda m: m.layer.weight.matmul, lambda route, x: route(x.T)),
     "slots": (Slotted, lambda route, x: route.layer(x)),
     "named tuple": (lambda m: Pair(m.layer, 2), lambda r, x: r.layer(x) * r.scale),
     "weak reference": (weakref.ref, lambda route, x: route().layer(x)),
@@ -221,6 +225,38 @@ class Busy(nn.Module):
 
 def test_what_a_forward_stores_on_the_module_is_per_call():
     Pruned(Busy).check(X)
+
+
+def test_attributes_that_cannot_be_changed_or_followed_are_shared():
+    model = Indirect(lambda m: m.scaled)
+    model.frozen, model.gone = immutable_list([object()]), [weakref.proxy(set())]
+    assert_close(fr.reparametrize(model, fr.init(model, {}), {})(X), model(X))
+
+
+def test_a_wrapper_that_cannot_be_rebuilt_is_refused():
+    model = Indirect(lambda m: functools.cache(m.scaled))
+    with pytest.raises(TypeError, match="cannot be redirected"):
+        fr.reparametrize(model, fr.init(model, {}), {})(X)
+
+
+def test_a_stock_layer_that_borrows_a_weight():
+    def build(borrow=lambda weight: weight):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        del model[1].weight
+        vars(model[1])["weight"] = borrow(model[0].weight)
+        return model
+
+    Pruned(build).check(X)
+    with pytest.raises(ValueError, match="view of"):
+        Pruned(lambda: build(torch.t)).net()(X)
+
+
+def test_a_named_attribute_of_a_stock_layer_is_seated_on_a_copy():
+    model, transforms = mlp(), {"1.table": torch.neg}
+    model[1].table = torch.ones(2)
+    before = snapshot(model)
+    fr.reparametrize(model, fr.init(model, transforms), transforms)(X)
+    assert snapshot(model) == before
 
 
 def test_a_view_of_a_parameter_is_refused():

@@ -41,12 +41,11 @@ def recenter(
             callable keep working. False returns new leaves and changes nothing.
 
     Example:
-        >>> from functional_reparam._recenter import recenter
         >>> layer, transforms = nn.Linear(3, 3), {"weight": fr.Orthogonal()}
         >>> params, buffers = fr.init(layer, transforms, requires_grad=False)
         >>> params["weight"] = torch.randn(3, 3)
         >>> before = fr.derive(layer, (params, buffers), transforms)["weight"]
-        >>> params, buffers = recenter(layer, (params, buffers), transforms)
+        >>> params, buffers = fr.recenter(layer, (params, buffers), transforms)
         >>> torch.allclose(buffers["weight_base"], before, atol=1e-5), bool(params["weight"].any())
         (True, False)
     """

@@ -83,8 +83,8 @@ class PositiveSemidefinite(MatrixTransform):
     """`W = X Xᴴ`, where `X` keeps the tensor's name and is n by `rank` (Burer and Monteiro 2003).
 
     Any other weight is made symmetric and keeps its `rank` largest eigenvalues; negative ones among
-    them become small and positive, so that they can train. A weight of zeros has no gradient. With
-    a `rank` below n it must be the first link of its chain.
+    them become small and positive, so that they can train. With a `rank` below n it must be the
+    first link of its chain.
 
     Attributes:
         rank: The largest rank that the weight can have, or None for any.
@@ -113,14 +113,21 @@ class PositiveSemidefinite(MatrixTransform):
         batch, size, _ = self.shape(ctx)
         return (*batch, size, self.rank or size) if self._is_thin(ctx) else ctx.shape
 
+    def init(self, weight: Tensor, ctx: Context) -> tuple[Tensor, Tensors]:
+        return self._input(weight, ctx, size_of_zeros=1), {}
+
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
+        return self._input(weight, ctx, size_of_zeros=0), own
+
+    def _input(self, weight: Tensor, ctx: Context, size_of_zeros: float) -> Tensor:
         values, vectors = torch.linalg.eigh(_hermitian(self.precise(weight, ctx)))
         # A column of zeros would have no gradient, so a zero eigenvalue is left at rounding.
         size, eps = largest(values), torch.finfo(weight.dtype).eps
+        size = torch.where(size == 0, size_of_zeros, size)
         inside = values >= -size * slack(weight.dtype)
         values = torch.where(inside, values.maximum(size * eps / 4), margin(values, weight.dtype))
         factor = (vectors * values.sqrt().unsqueeze(-2)).flip(-1)[..., : self.rank]
-        return (factor if self._is_thin(ctx) else self.weight(factor, ctx)).to(weight), own
+        return (factor if self._is_thin(ctx) else self.weight(factor, ctx)).to(weight)
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         factor = widen(x if self._is_thin(ctx) else self.matrices(x, ctx))

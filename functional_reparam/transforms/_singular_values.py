@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._protocol import Context, Field, Tensors
-from ._matrix import MatrixTransform, double, lifted, slack
+from ._matrix import MatrixTransform, double, largest, lifted, slack
 from ._shared import require_choice, require_count, require_number, widen
 from ._stiefel import MAPS, Map, nearest_orthonormal, orthonormal
 
@@ -75,7 +75,7 @@ def _centered(u: Tensor, spectrum: Tensor, vh: Tensor) -> tuple[_Parts, Tensors]
 class BoundedSingularValues(_Decomposed):
     """`W = U diag(s) Vᴴ`, with every singular value in an interval (Vorontsov et al. 2017).
 
-    `s = (high + low)/2 + (high − low)/2 · sin(t)`, and `t` is `<tensor>_spectrum`. A sine reaches
+    `s = low + (high − low) · sin²(t)`, where `t` is `<tensor>_spectrum`. A sine reaches
     both ends and can leave them again, which a sigmoid cannot. The factors are stored as in
     `Orthogonal`, under `<tensor>_left` and `<tensor>_right` with `<tensor>_left_base` and
     `<tensor>_right_base`. Singular values outside the interval are projected to just inside it. It
@@ -102,16 +102,24 @@ class BoundedSingularValues(_Decomposed):
         require_number(self, "low")
         require_number(self, "high", above=self.low)
 
+    def init(self, weight: Tensor, ctx: Context) -> tuple[_Parts, Tensors]:
+        (left, angles, right), own = self.right_inverse(weight, {}, ctx)
+        # Only a weight of zeros gives angles of zero, where nothing would have a gradient.
+        angles = torch.where(angles == 0, math.sqrt(torch.finfo(weight.dtype).eps) / 2, angles)
+        return (left, angles, right), own
+
     def _values(self, free: Tensor) -> Tensor:
-        return (self.high + self.low) / 2 + (self.high - self.low) / 2 * free.sin()
+        return self.low + (self.high - self.low) * free.sin().square()
 
     def _free(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        near = slack(dtype) * self.high
+        size, width = largest(values), self.high - self.low
+        near = slack(dtype) * size
         inside = (values >= self.low - near) & (values <= self.high + near)
-        angles = ((2 * values - self.high - self.low) / (self.high - self.low)).clamp(-1, 1).asin()
         # At an end the gradient is zero. A member moves off it by no more than rounding.
-        edge = math.pi / 2 - math.sqrt(torch.finfo(dtype).eps)
-        return torch.where(inside, angles.clamp(-edge, edge), angles.sign() * (math.pi / 2 - 0.1))
+        least = (size * (torch.finfo(dtype).eps / 4 / width)).sqrt().clamp(max=math.pi / 4)
+        edge = torch.where(inside, least, 0.05)
+        angles = ((values - self.low) / width).clamp(0, 1).sqrt().asin()
+        return angles.clamp(edge, math.pi / 2 - edge)
 
 
 @dataclass(frozen=True)

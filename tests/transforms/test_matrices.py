@@ -127,6 +127,26 @@ def test_a_singular_weight_gets_the_rank_it_must_have(transform, rank, fill, dty
     assert svdvals(weight)[rank - 1] > 5e-4 * svdvals(weight)[0]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_small_weight_survives_a_wide_interval(dtype):
+    weight = (torch.randn(8, 6) / 10).to(dtype)
+    found = projected(fr.BoundedSingularValues(0, 1e4), weight)
+    assert_close(found, weight, atol=torch.finfo(dtype).eps, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [fr.BoundedSingularValues(0, 1), fr.PositiveSemidefinite(), fr.LowRank(1)],
+    ids=repr,
+)
+def test_zeros_can_be_assigned_where_they_are_a_member(transform):
+    layer, transforms = holder(torch.eye(3)), {"weight": transform}
+    originals = fr.assign(
+        layer, fr.init(layer, transforms), transforms, {"weight": torch.zeros(3, 3)}
+    )
+    assert not fr.derive(layer, originals, transforms)["weight"].any()
+
+
 def test_determinant_one_reflects_the_weakest_direction():
     weight = torch.diag(torch.tensor([-8.0, 2.0, 0.5]))
     assert_close(projected(fr.DeterminantOne(), weight), torch.diag(torch.tensor([-4, 1, -0.25])))
@@ -168,6 +188,9 @@ def test_a_trained_weight_of_some_size_can_be_assigned(transform, dtype):
         (fr.BoundedSingularValues(1, 3), torch.eye(3), torch.diag(torch.tensor([1.5, 2, 2.5]))),
         (fr.PositiveDefinite(), randn(3, 3), with_eigenvalues([2, 1, 0.5])),
         (fr.PositiveSemidefinite(), torch.ones(3, 3), with_eigenvalues([2, 1, 0.5])),
+        (fr.PositiveSemidefinite(), torch.zeros(3, 3), with_eigenvalues([2, 1, 0.5])),
+        (fr.BoundedSingularValues(0, 3), torch.zeros(3, 3), torch.diag(torch.tensor([1.5, 2, 1]))),
+        (fr.BoundedSingularValues(0, 1), torch.eye(3), torch.diag(torch.tensor([0.5, 0.2, 0.8]))),
         (fr.Invertible(), torch.eye(3), with_eigenvalues([2, 1, 0.5])),
         (fr.DeterminantOne(), torch.eye(3), with_eigenvalues([2, 1, 0.5])),
     ],

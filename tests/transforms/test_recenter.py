@@ -6,7 +6,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from functional_reparam._recenter import recenter
 from tests.transforms import properties as has
 from tests.transforms.helpers import randn
 
@@ -36,7 +35,7 @@ def trained(transform, layer=None):
 def test_weights_stay_offsets_vanish_and_the_arguments_are_left_alone(transform, make):
     layer, originals, transforms = trained(transform, make().double())
     before = copy.deepcopy(originals)
-    params, buffers = recenter(layer, originals, transforms, inplace=False)
+    params, buffers = fr.recenter(layer, originals, transforms, inplace=False)
     assert_close(originals, before, atol=0, rtol=0)
     assert_close(
         fr.derive(layer, (params, buffers), transforms), fr.derive(layer, before, transforms)
@@ -52,7 +51,7 @@ def test_in_place_keeps_the_optimizer_and_an_earlier_callable_right():
     layer, originals, transforms = trained(fr.Orthogonal("cayley"))
     net, x = fr.reparametrize(layer, originals, transforms), randn(2, 4)
     optimizer, before = torch.optim.SGD(originals[0].values(), lr=0.1), net(x)
-    result = recenter(layer, originals, transforms, inplace=True)
+    result = fr.recenter(layer, originals, transforms, inplace=True)
     assert_close(net(x), before)
     net(x).sum().backward()
     optimizer.step()
@@ -74,7 +73,7 @@ def test_it_reaches_what_the_cayley_map_alone_cannot():
             (error := (weight + torch.eye(2)).square().sum()).backward()
             optimizer.step()
             if recenters and step % 5 == 0:
-                recenter(layer, (params, buffers), transforms, inplace=True)
+                fr.recenter(layer, (params, buffers), transforms, inplace=True)
         errors.append(error.item())
     assert errors[0] > 0.1 and errors[1] < 1e-6
 
@@ -89,7 +88,7 @@ def test_rounding_does_not_add_up(transform, holds):
     params, buffers = fr.init(layer, transforms, requires_grad=False)
     for _ in range(200):
         params["weight"] = 0.02 * torch.randn_like(params["weight"])
-        params, buffers = recenter(layer, (params, buffers), transforms)
+        params, buffers = fr.recenter(layer, (params, buffers), transforms)
     assert holds(buffers["weight_base"].double(), 0.015).all()
 
 
@@ -98,7 +97,7 @@ def test_names_choose_tensors():
     transforms = dict.fromkeys(["0.weight", "1.weight"], fr.Orthogonal())
     params, buffers = fr.init(model, transforms)
     tensors = params | buffers | dict.fromkeys(transforms, torch.ones(2, 2))
-    result = recenter(model, tensors, transforms, "1.weight")
+    result = fr.recenter(model, tensors, transforms, "1.weight")
     assert [key for key in result if result[key] is not tensors[key]] == [
         "1.weight",
         "1.weight_base",
@@ -110,7 +109,7 @@ def test_refusals_change_nothing():
     before = copy.deepcopy((params, buffers))
 
     def call(changed=None, **options):
-        return recenter(layer, (params | (changed or {}), buffers), transforms, **options)
+        return fr.recenter(layer, (params | (changed or {}), buffers), transforms, **options)
 
     with pytest.raises(ValueError, match="'weight', which an optimizer may hold"):
         call()
@@ -124,7 +123,7 @@ def test_refusals_change_nothing():
     with pytest.raises(RuntimeError, match="recenter"):
         torch.func.grad(lambda w: call({"weight": w}, inplace=False))(params["weight"])
     with pytest.raises(ValueError, match="None of transforms has a base"):
-        recenter(layer, params, {})
+        fr.recenter(layer, params, {})
     with pytest.raises(ValueError, match="needs them to give zeros"):
-        recenter(*trained((fr.Sphere(), fr.Orthogonal())), inplace=True)
+        fr.recenter(*trained((fr.Sphere(), fr.Orthogonal())), inplace=True)
     assert_close((params, buffers), before, atol=0, rtol=0)

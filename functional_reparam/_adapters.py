@@ -88,11 +88,11 @@ class ModuleTransform(Transform):
     inputs: int | None = None
     filled: tuple[str, ...] = ()
 
-    def storing(self, is_stored: Callable[[str], bool]) -> "ModuleTransform":
-        """This link, given which fields exist."""
+    def storing(self, is_stored: Callable[[str], bool], first: bool) -> "ModuleTransform":
+        """This link, given which fields exist. Inputs among them belong to the first link."""
         count = 0
         if hasattr(self.module, "right_inverse"):
-            while is_stored(f"original{count}"):
+            while first and is_stored(f"original{count}"):
                 count += 1
             required = _required_arguments(self.module)
             count = max(count, required) if count or required > 1 else 0
@@ -125,6 +125,11 @@ class ModuleTransform(Transform):
     def init(self, weight: Tensor, ctx: Context) -> tuple[Any, Tensors]:
         survey = Survey(self.module)
         survey.require_initialised()
+        if any(slot.tensor.is_meta for slot in survey.slots.values()):
+            raise ValueError(
+                f"{self!r} on {ctx.name!r} is on the meta device, as it is after fr.load, and has "
+                "no values to start from. Build that module anew."
+            )
         own = {name: slot.tensor.detach().to(weight.device) for name, slot in survey.slots.items()}
         return self.right_inverse(weight, own, ctx)
 

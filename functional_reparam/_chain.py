@@ -63,12 +63,15 @@ class Chain:
         self.fields = {name: Field(shape, "input")}
         for transform in transforms:
             if isinstance(transform, ModuleTransform):
-                transform = transform.storing(lambda f, t=transform: key_of(name, t, f) in stored)  # type: ignore[misc]
+                transform = self._resolved(transform, stored)
             try:
                 self._append(transform)
             except Exception as error:
                 self.blame(error, transform)
                 raise
+
+    def _resolved(self, link: ModuleTransform, stored: Container[str]) -> Transform:
+        return link.storing(lambda field: key_of(self.name, link, field) in stored, not self.links)
 
     def _append(self, transform: Transform) -> None:
         ctx = self.context()

@@ -11,7 +11,7 @@ from ._chain import Chain
 from ._layout import IN_OUT, OUT_IN, is_conv1d
 from ._names import Slot
 from ._protocol import Context, Tensors
-from ._torch_private import PARAMETERS
+from ._torch_private import PARAMETERS, version
 
 
 def can_factor(chain: Chain, slot: Slot, layer: nn.Module) -> bool:
@@ -30,17 +30,30 @@ def can_factor(chain: Chain, slot: Slot, layer: nn.Module) -> bool:
 class Deferred:
     """A weight whose last link has not run. Calling it builds the weight.
 
-    The result is not kept: one built under `no_grad` would have no gradient for the next reader,
+    The result is not reused: one built under `no_grad` would have no gradient for the next reader,
     and a recomputed checkpoint must repeat the operations of its first run.
     """
 
     def __init__(self, chain: Chain, x: Tensor, own: Tensors, ctx: Context) -> None:
         self.chain, self.x, self.own, self.ctx = chain, x, own, ctx
+        self._built: tuple[Tensor, int] | None = None
 
     def __call__(self) -> Tensor:
-        device = self.x.device.type
-        link = self.chain.links[-1]
-        return without_autocast(device, lambda: self.chain.run(link, self.x, self.own, self.ctx)[0])
+        self.refuse_written()
+        link, arguments = self.chain.links[-1], (self.x, self.own, self.ctx)
+        weight = without_autocast(self.x.device.type, lambda: self.chain.run(link, *arguments)[0])
+        if not torch.compiler.is_compiling():
+            self._built = weight, version(weight)
+        return weight
+
+    def refuse_written(self) -> None:
+        """Raise if code wrote into the weight that was last built, and let go of that weight."""
+        built, self._built = self._built, None
+        if built is not None and version(built[0]) != built[1]:
+            raise RuntimeError(
+                f"The forward wrote into {self.chain.name!r} in place, but that weight is built "
+                "anew for each reader, so the write would be lost. End its chain with torch.clone."
+            )
 
     def seat(self, layer: nn.Module) -> None:
         """Make a replica's layer, which holds this or the built weight, take the short way."""
@@ -65,6 +78,7 @@ class _Forward:
             return nn.functional.linear(
                 input, matrix.T if weight.ctx.layout.out_dim else matrix, bias
             )
+        weight.refuse_written()
         linear: Callable[..., Tensor] = weight.chain.links[-1].transform.linear  # type: ignore[assignment]
         return linear(weight.x, weight.own, weight.ctx, input, bias)
 

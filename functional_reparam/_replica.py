@@ -5,13 +5,9 @@ other threads, interrupts and recomputed checkpoints can all see. A replica is p
 and keeps its tensors for as long as autograd needs it.
 """
 
-import copy
-import functools
 import weakref
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from operator import itemgetter
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -19,19 +15,11 @@ from torch import Tensor, nn
 
 from . import _torch_private as private
 from ._names import Survey, holder
-from ._references import ATOMS, Rebinder, References, fill, objects_in
+from ._rebinding import rebind
+from ._rebinding_traced import rebind_traced
+from ._references import Rebinder
 from ._sealed import is_stock as is_stock
-from ._torch_private import BOOKKEEPING, BUFFERS, CHILDREN, HOOKS, NON_PERSISTENT, PARAMETERS
-
-_MUTABLE = (dict, OrderedDict, defaultdict, Counter, list, set, deque)
-_NOT_ATTRIBUTES = BOOKKEEPING | {
-    private.RNN_WEIGHTS,
-    private.RNN_WEIGHT_REFS,
-    private.COMPILED_CALL,
-}
-_HOOKS_OF = itemgetter(*HOOKS)
-# Backward hooks run after the call, when only the user's own objects are of any use to them.
-_REBOUND_HOOKS = [key for key in HOOKS if key not in private.BACKWARD_HOOKS]
+from ._torch_private import BUFFERS, CHILDREN, HOOKS, NON_PERSISTENT, PARAMETERS
 
 
 class Replica:
@@ -46,7 +34,6 @@ class Replica:
 
     Attributes:
         modules: The copies, in the survey's order.
-        has_user_code: Whether anything but torch's own layers can run.
     """
 
     def __init__(
@@ -59,7 +46,6 @@ class Replica:
     ) -> None:
         self._survey = survey
         self._rebinder: Rebinder | None = None
-        self.has_user_code = False
         self.modules = _copies(survey, training, sealed)
         for name, slot in survey.slots.items():
             for index, kind, attribute in slot.sites.values():
@@ -67,59 +53,15 @@ class Replica:
         if sealed:
             return
         if torch.compiler.is_dynamo_compiling():
-            self._rebind_traced(tensors)
+            rebind_traced(survey, self.modules, tensors)
         else:
-            self._rebind(tensors, lasting)
+            self._rebinder = rebind(survey, self.modules, tensors, lasting)
         for module, twin in zip(survey.modules, self.modules, strict=True):
             if isinstance(module, nn.RNNBase):
                 _refresh_rnn(twin, lasting)
             elif private.is_compile_wrapper(module):
                 transformed = private.in_torch_func() or torch.compiler.is_compiling()
                 private.rewrap_compiled(twin, module, compiled=lasting or not transformed)
-
-    def _rebind(self, tensors: Mapping[str, Any], lasting: bool) -> None:
-        search = _Search(self._survey)
-        if not search.attributes and not search.forwards:
-            return
-        self.has_user_code = bool(search.forwards) or any(
-            key in BOOKKEEPING or callable(value) for _, key, value in search.attributes
-        )
-        stand_ins: dict[int, Any] = {key: copy.copy(old) for key, old in search.containers.items()}
-        stand_ins |= {key: self.modules[index] for key, index in self._survey.index_of.items()}
-        names = {id(slot.tensor): name for name, slot in self._survey.slots.items()}
-
-        def replacement(key: int) -> object:
-            value = stand_ins[key] if key in stand_ins else tensors[names[key]]
-            return value if key in stand_ins or isinstance(value, Tensor) else value()
-
-        other = _deep_copier(search.references.tensors) if lasting else None
-        rebind = self._rebinder = Rebinder(search.references, replacement, other)
-        for key, old in search.containers.items():
-            if objects_in(old):
-                fill(stand_ins[key], old, rebind)
-        for index, attribute, value in search.attributes:
-            self.modules[index].__dict__[attribute] = rebind(value)
-        for index, function in search.forwards:
-            if search.references.leads_back(function):
-                twin = self.modules[index]
-                twin.__dict__["forward"] = MethodType(rebind(function), twin)
-
-    def _rebind_traced(self, tensors: Mapping[str, Any]) -> None:
-        """The part of `_rebind` that dynamo can trace. The search itself runs outside the trace."""
-        refusal, attributes = _traceable_references(self._survey.modules[0])
-        if refusal:
-            raise RuntimeError(refusal)
-        stand_ins = {key: self.modules[index] for key, index in self._survey.index_of.items()}
-        for name, slot in self._survey.slots.items():
-            stand_ins[id(slot.tensor)] = tensors[name]
-        copied: dict[int, Any] = {}
-        for index, key, group in attributes:
-            if group not in copied:
-                copied[group] = _traced(self._survey.modules[index].__dict__[key], stand_ins)
-            self.modules[index].__dict__[key] = copied[group]
-        for twin in self.modules:
-            if twin.__dict__[BUFFERS] and type(twin).register_buffer is nn.Module.register_buffer:
-                twin.__dict__["register_buffer"] = _RegisterBuffer(twin)
 
     def finish(self) -> None:
         """Hand what the call collected to the user's own collectors."""
@@ -158,119 +100,6 @@ def _copies(survey: Survey, training: bool | None, sealed: bool) -> list[Any]:
             for name, child in state[CHILDREN].items()
         }
     return twins
-
-
-class _Search:
-    """The attributes of a tree that a copy cannot simply share, and where they lead."""
-
-    def __init__(self, survey: Survey) -> None:
-        self.attributes: list[tuple[int, str, Any]] = []
-        self.containers: dict[int, Any] = {}
-        self.forwards: list[tuple[int, FunctionType]] = []
-        for index, module in enumerate(survey.modules):
-            if not private.is_compile_wrapper(module):
-                self._collect(index, module)
-        roots = [value for _, _, value in self.attributes] + [f for _, f in self.forwards]
-        for container in self.containers.values():
-            roots += objects_in(container)
-        names = {id(slot.tensor): name for name, slot in survey.slots.items()}
-        self.references = References(roots, [*survey.index_of, *names, *self.containers])
-        for key in self.references.viewed_targets():
-            if key in names:
-                raise ValueError(
-                    f"{survey.title} keeps a view of {names[key]!r}, which would hold the module's "
-                    "own values and get no gradient. Take the view inside forward."
-                )
-
-    def _collect(self, index: int, module: nn.Module) -> None:
-        state = module.__dict__
-        keys = [key for key in state.keys() - _NOT_ATTRIBUTES if type(state[key]) not in ATOMS]
-        if any(_HOOKS_OF(state)):
-            keys += [key for key in _REBOUND_HOOKS if state[key]]
-        for key in keys:
-            value = state[key]
-            self.attributes.append((index, key, value))
-            if type(value) in _MUTABLE:
-                self.containers[id(value)] = value
-        if not is_stock(type(module)) and "forward" not in module.__dict__:
-            function = type(module).forward
-            if isinstance(function, FunctionType):
-                self.forwards.append((index, function))
-
-
-@private.constant_while_tracing
-def _traceable_references(module: nn.Module) -> tuple[str, tuple[tuple[int, str, int], ...]]:
-    """A refusal or "", and the attributes to rebuild. One object keeps one group number."""
-    survey = Survey(module)
-    search = _Search(survey)
-    references = search.references
-
-    def is_traceable(value: object, depth: int = 0) -> bool:
-        if isinstance(value, (nn.Module, Tensor)):
-            return id(value) not in references.leading
-        if not references.leads_back(value):
-            return True
-        if depth and id(value) in search.containers:
-            return False
-        if isinstance(value, MethodType):
-            parts = [value.__self__] if not references.leads_back(value.__func__) else None
-        elif type(value) is functools.partial:
-            parts = [value.func, *value.args, *value.keywords.values()]
-        elif type(value) in (dict, OrderedDict, list, tuple, set):
-            parts = objects_in(value)
-        elif type(value) in _MUTABLE and not any(map(references.leads_back, objects_in(value))):
-            parts = []
-        else:
-            parts = None
-        return parts is not None and depth < 8 and all(is_traceable(p, depth + 1) for p in parts)
-
-    groups: dict[int, int] = {}
-    attributes = []
-    for index, key, value in search.attributes + [(i, "forward", f) for i, f in search.forwards]:
-        if "state_dict" in key and key in BOOKKEEPING:
-            continue
-        if not is_traceable(value):
-            return (
-                f"{survey.paths[index] + key!r} refers back to {survey.title} through a closure, a "
-                "global or a helper object, which torch.compile cannot redirect to the derived "
-                "weights. Use a bound method or a hook's own module argument, or do not compile.",
-                (),
-            )
-        if references.leads_back(value) or isinstance(value, Tensor):
-            attributes.append((index, key, groups.setdefault(id(value), len(groups))))
-    return "", tuple(attributes)
-
-
-def _traced(value: Any, stand_ins: dict[int, Any]) -> Any:
-    if isinstance(value, (nn.Module, Tensor)):
-        return stand_ins.get(id(value), value)
-    if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-        return functools.partial(value.__func__, _traced(value.__self__, stand_ins))
-    if isinstance(value, functools.partial):
-        func, args = _traced(value.func, stand_ins), _traced(value.args, stand_ins)
-        return functools.partial(func, *args, **_traced(value.keywords, stand_ins))
-    if type(value) in (dict, OrderedDict):
-        pairs = [(_traced(k, stand_ins), _traced(v, stand_ins)) for k, v in value.items()]
-        return type(value)(pairs)
-    if type(value) in (list, tuple, set):
-        return type(value)([_traced(item, stand_ins) for item in value])
-    return value.copy() if type(value) in _MUTABLE else value
-
-
-class _RegisterBuffer:
-    """Assigning to a buffer reads `register_buffer.__func__`, which dynamo fails on in a copy."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.__func__, self.module = nn.Module.register_buffer, module
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        self.__func__(self.module, *args, **kwargs)
-
-
-def _deep_copier(tensors: list[Tensor]) -> Callable[[Any], Any]:
-    # deepcopy refuses tensors that are not leaves, such as one that an earlier forward left behind.
-    memo = {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf}
-    return functools.partial(copy.deepcopy, memo=memo)
 
 
 def _refresh_rnn(rnn: nn.RNNBase, lasting: bool) -> None:

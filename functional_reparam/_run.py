@@ -62,7 +62,7 @@ def run(
     if eager:
         replica.finish()
         guards.refuse_written(tensors, versions)
-        if torch.is_grad_enabled() and replica.has_user_code:
+        if torch.is_grad_enabled() and not sealed:
             guards.refuse_escaped(survey, tensors, (args, kwargs), output, first_node)
 
     if not sealed:

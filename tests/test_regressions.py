@@ -224,6 +224,15 @@ class TestAWeightFromSeveralTensors:
         assert (u.shape, v.shape, "weight" in params) == ((3,), (4,), False)
         assert_close(fr.derive(layer, params, transforms)["weight"], torch.outer(u, v).tanh())
 
+    def test_a_later_link_does_not_claim_the_first_ones_inputs(self):
+        layer, transforms = (
+            nn.Linear(4, 3),
+            {"weight": (rank_one(), Parametrization(torch.neg, torch.neg))},
+        )
+        params, _ = fr.init(layer, transforms)
+        expected = -torch.outer(params["weight_original0"], params["weight_original1"])
+        assert_close(fr.derive(layer, params, transforms)["weight"], expected)
+
     def test_a_sequence_of_one_stays_a_sequence(self):
         layer, transforms = nn.Linear(4, 3), {"weight": Parametrization(torch.neg, lambda w: (-w,))}
         params, _ = fr.init(layer, transforms)

@@ -156,7 +156,6 @@ def test_code_that_reads_the_weight(body):
     Case(Net(body)).check(torch.randn(4, 7))
 
 
-@pytest.mark.xfail(reason="The stand-in for Conv1D's forward names its argument input.")
 def test_arguments_by_keyword():
     Case(Net(lambda self, x: self.second(x=self.first(input=x)))).check(torch.randn(4, 7))
 
@@ -209,11 +208,20 @@ def clamp_data(self, x):
     return self.first(x)
 
 
-@pytest.mark.xfail(reason="A parent's write reaches only the matrix that was built for it.")
 @pytest.mark.parametrize("body", [clamp_in_place, clamp_data])
 def test_code_that_writes_the_weight(body):
     case, x = Case(Net(body)), torch.randn(4, 7)
     assert_close(case.factored(case.params, x), case.built(case.params, x))
+
+
+def test_a_write_that_was_not_foreseen_is_refused():
+    def fill(self, x):
+        nn.init.constant_(self.first.weight, 0.1)
+        return self.first(x)
+
+    case = Case(Net(fill))
+    with pytest.raises(RuntimeError, match=r"wrote into 'first\.weight'.*torch\.clone"):
+        case.factored(case.params, torch.randn(4, 7))
 
 
 def test_a_hook_that_writes_the_weight():

@@ -95,6 +95,9 @@ class Transform:
             linear layer holding `forward(x, own, ctx)` would return. When the link ends a chain
             on a linear layer, the weight is then built only for code that reads it.
 
+    A transform that derives its weight around a base may also define `recenter(self, x, own, ctx)`,
+    which `fr.recenter` calls for an `(x, own)` with the base moved to the present weight.
+
     Example:
         >>> class Gain(fr.Transform):
         ...     def fields(self, ctx):

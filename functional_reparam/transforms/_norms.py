@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._protocol import Context, Field, Tensors, Transform
 from .._torch_private import any_in_batch, has_values
+from ._fused_norm import fused_weight_norm
 from ._shared import Dim, or_one, require_dim, require_number, resolve_dim, squared
 
 
@@ -55,7 +56,14 @@ class WeightNorm(Transform):
         return weight, {"magnitude": norm.reshape(()) if self.dim is None else norm}
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        # torch's fused kernel has wrong second derivatives and no forward mode.
+        if (
+            len(ctx.shape) > 1
+            and self.dim is not None
+            and resolve_dim(self.dim, ctx) == -len(ctx.shape)
+        ):
+            fused = fused_weight_norm(x, own["magnitude"])
+            if fused is not None:
+                return fused
         norm = or_one(_squared_norm(x, self.dim, ctx)).sqrt()
         magnitude = own["magnitude"].reshape(norm.shape)
         return (x * (magnitude / norm)).to(x.dtype)

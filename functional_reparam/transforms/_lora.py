@@ -13,8 +13,6 @@ from .._torch_private import in_torch_func
 from ._channels import as_rows, from_rows, rows_shape
 from ._shared import or_one, require_choice, require_count, squared, widen
 
-__all__ = ["IA3", "DoRA", "LoRA"]
-
 
 @dataclass(frozen=True)
 class _Factors(Transform):

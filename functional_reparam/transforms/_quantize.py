@@ -13,8 +13,6 @@ from .._torch_private import any_in_batch, has_values
 from ._channels import as_rows, from_rows, rows_shape
 from ._shared import or_one, require_choice, require_count, widen
 
-__all__ = ["Quantize"]
-
 _MOST_BITS = 16
 # The search for a grid that a weight already lies on takes one pass for each level.
 _MOST_BITS_SEARCHED = 8

@@ -1,0 +1,32 @@
+site_name: functional_reparam
+theme: readthedocs
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_options: { warn_missing_types: false }
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+nav:
+  - concepts.md
+  - transforms.md
+  - adapters.md
+  - writing-a-transform.md
+  - pruning.md
+  - torch-func.md
+  - checkpoints.md
+  - from-torch.md
+  - peft.md
+  - distributed.md
+  - sharp-edges.md
+  - experiments.md
+  - performance.md
+  - architecture.md
+  - api.md

@@ -1,0 +1,54 @@
+"""The public names and signatures are a promise. Run this file to record an addition."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import functional_reparam as fr
+
+PINNED = Path(__file__).with_name("public_api.txt")
+MANUAL = "\n".join(
+    page.read_text("utf-8") for page in (Path(__file__).parent.parent / "docs").glob("*.md")
+)
+
+
+def public(module=fr, prefix=""):
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield from (
+            public(value, f"{name}.") if inspect.ismodule(value) else [(prefix + name, value)]
+        )
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return re.sub(r" at 0x\w+", "", str(bare))
+
+
+def lines():
+    for name, value in public():
+        yield name + signature(value) if callable(value) else name
+        if value in (fr.Transform, fr.Context):
+            for method, function in inspect.getmembers(value, inspect.isfunction):
+                if not method.startswith("_"):
+                    yield f"{name}.{method}{signature(function)}"
+
+
+def test_names_and_signatures_are_as_pinned():
+    assert sorted(lines()) == PINNED.read_text("utf-8").splitlines()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), list(public()), ids=lambda v: v if type(v) is str else ""
+)
+def test_each_name_is_documented(name, value):
+    assert re.search(rf"\b{name.rpartition('.')[2]}\b", MANUAL)
+    if callable(value):
+        assert not value.__doc__.startswith(f"{value.__name__}(")  # What @dataclass makes up.
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(sorted(lines())) + "\n", "utf-8")

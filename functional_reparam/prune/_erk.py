@@ -50,20 +50,23 @@ def erk(
     total = sum(map(math.prod, shapes))
     sizes = torch.tensor([math.prod(shape) for shape in shapes], dtype=torch.float64, device="cpu")
     ratios = sizes.new_tensor([max(sum(shape), 1) for shape in shapes]) / sizes.clamp(min=1)
-    kept = _apportion(total - amount.entries(total, "the tensors"), sizes, ratios**power)
+    kept = _apportion(total - amount.entries(total, "the tensors"), sizes, power * ratios.log())
     shares = (sizes - kept) / sizes.clamp(min=1)
     values = shares.unbind() if isinstance(sparsity, Tensor) else shares.tolist()
     return {target.name: value for target, value in zip(chosen, values, strict=True)}
 
 
 def _apportion(total: int | Tensor, sizes: Tensor, densities: Tensor) -> Tensor:
-    """Whole numbers up to `sizes` that add up to `total`, by scaling before rounding."""
+    """Whole numbers up to `sizes` that add up to `total`, by scaling before rounding.
+
+    Densities and scales are logarithms, so that no power underflows.
+    """
 
     def kept(scale: Tensor) -> Tensor:
-        return torch.minimum((scale * densities * sizes).round(), sizes)
+        return ((scale + densities).clamp(max=0).exp() * sizes).round()
 
-    low, high = sizes.new_zeros(()), 2 / densities.min()
-    for _ in range(100):
+    low, high = -densities.max() - sizes.max().log1p() - 1, -densities.min()
+    for _ in range(80):
         middle = (low + high) / 2
         enough = kept(middle).sum() >= total
         low, high = torch.where(enough, low, middle), torch.where(enough, middle, high)

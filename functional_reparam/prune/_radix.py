@@ -1,4 +1,4 @@
-"""Pruning the lowest scores of many tensors together, in linear time and constant extra memory.
+"""Pruning the lowest scores of many tensors together, in linear time and little extra memory.
 
 The bits of a float, read as an integer, sort as the float does. So a histogram of the leading 16
 bits tells which bin holds the threshold, a histogram of the next 16 bits inside that bin narrows
@@ -6,7 +6,7 @@ it, and so on. Nothing is sampled, sorted or concatenated, and no distribution i
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -56,22 +56,38 @@ def _keys(piece: Ranking, dtype: torch.dtype) -> Tensor:
 
 def _threshold(rankings: Sequence[Ranking], count: int, dtype: torch.dtype) -> tuple[int, int]:
     """The key of the last entry to prune, and how many entries with that very key to prune."""
-    bits = torch.finfo(dtype).bits
+    narrowed: list[Tensor] = []
+
+    def all_keys() -> Iterable[Tensor]:
+        return narrowed or (_keys(p, dtype) for ranking in rankings for p in ranking.pieces())
+
     # The lowest value that the digits read so far, and the next one, can have.
     first = -_BINS // 2
-    for shift in range(bits - _DIGIT, -1, -_DIGIT):
-        histogram = torch.zeros(_BINS + 2, dtype=torch.int64)
-        for ranking in rankings:
-            for piece in ranking.pieces():
-                # All that lies below or above the bin in question falls into the two outer bins.
-                digits = _keys(piece, dtype) >> shift
-                digits = digits.clamp_(first - 1, first + _BINS).sub_(first - 1)
-                histogram += digits.bincount(minlength=_BINS + 2).cpu()
+    for shift in range(torch.finfo(dtype).bits - _DIGIT, -1, -_DIGIT):
+        histogram = torch.zeros(_BINS + 2, dtype=torch.int64, device="cpu")
+        for keys in all_keys():
+            # All that lies below or above the bin in question falls into the two outer bins.
+            digits = (keys >> shift).clamp_(first - 1, first + _BINS).sub_(first - 1)
+            histogram += digits.bincount(minlength=_BINS + 2).cpu()
         totals = histogram.cumsum(0)
         found = int(torch.searchsorted(totals, count))
         key, below = first + found - 1, int(totals[found - 1])
         first = key << _DIGIT
+        if shift > _DIGIT and histogram[found] * 16 < totals[-1]:
+            # Double precision has several digits to go, and now only a few keys matter.
+            narrowed = list(pieces(_collect(all_keys(), shift, key, int(histogram[found]))))
+            count -= below
     return key, count - below
+
+
+def _collect(parts: Iterable[Tensor], shift: int, prefix: int, size: int) -> Tensor:
+    """The keys with these leading digits. Many small results would fragment the heap."""
+    collected, filled = torch.empty(size, dtype=torch.int64, device="cpu"), 0
+    for keys in parts:
+        matching = keys[keys >> shift == prefix]
+        collected[filled : filled + len(matching)] = matching
+        filled += len(matching)
+    return collected
 
 
 def _by_histograms(rankings: Sequence[Ranking], count: int, dtype: torch.dtype) -> list[Tensor]:

@@ -24,7 +24,7 @@ from .._plan import Originals, Transforms
 from .._protocol import Tensors
 from ..transforms._shared import squared
 from ._calibration import call, derived_weights, each, network
-from ._targets import Targets
+from ._targets import Targets, anywhere
 
 
 def wanda_scores(
@@ -68,12 +68,13 @@ def wanda_scores(
     chosen = {target.name: weights[target.chain.name] for target in targets.chosen}
     net, sums = network(targets, weights, training=False), dict[str, Tensor]()
     for batch in each(batches, "Wanda", progress):
-        with torch.no_grad(), _Watcher(chosen, sums):
+        # A compiled submodule would try to trace the watcher.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), _Watcher(chosen, sums):
             call(net, batch)
-    unseen = [name for name in chosen if name not in sums]
+    unseen = [name for name in chosen if name not in sums or anywhere(~sums[name].any())]
     if unseen:
         raise ValueError(
-            f"Wanda found no inputs for {listing(unseen)}: the batches never reach the layer, or "
+            f"Wanda found no inputs for {listing(unseen)}: the batches bring the layer nothing, or "
             "it does not pass its weight unchanged to a linear map, convolution, matrix product or "
             "embedding lookup. Add batches that reach it, or leave it out with only=."
         )

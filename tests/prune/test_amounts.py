@@ -29,7 +29,7 @@ def erk_by_capping(shapes, sparsity, power):
 @given(
     st.lists(st.lists(st.integers(1, 12), min_size=1, max_size=4), min_size=1, max_size=3),
     st.floats(0, 1),
-    st.sampled_from([0, 0.5, 1]),
+    st.sampled_from([0, 0.5, 1, 100]),
 )
 def test_erk_follows_the_formula_and_adds_up(shapes, sparsity, power):
     shapes = shapes + shapes[:1]

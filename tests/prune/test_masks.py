@@ -226,3 +226,33 @@ def test_other_refusals():
 def test_bad_patterns(kind, arguments):
     with pytest.raises(ValueError, match=kind.__name__):
         kind(*arguments)
+
+
+class Shard(torch.Tensor):
+    """Like a DTensor, it has the whole shape but only a part of the values."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def detach(self):
+        return self
+
+    def full_tensor(self):
+        return self.whole
+
+
+def shard(tensor):
+    part = torch.zeros_like(tensor).as_subclass(Shard)
+    part.whole = tensor.detach()
+    return part
+
+
+@pytest.mark.parametrize("links", [fr.Mask(), (fr.WeightNorm(), fr.Mask())], ids=str)
+def test_sharded_originals_and_scores_are_gathered(links):
+    model, (params, buffers), transforms = three = masked(mlp(), links)
+    buffers |= prune.masks(*three, 0.25)
+    parts = {key: shard(tensor) for key, tensor in (params | buffers).items()}
+    random = prune.random_scores(*three)
+    for scores, given in ((None, None), (random, {k: shard(v) for k, v in random.items()})):
+        masks = prune.masks(model, parts, transforms, 0.5, scores=given, over="global")
+        assert_same(masks, prune.masks(*three, 0.5, scores=scores, over="global"))
+        assert {type(mask) for mask in masks.values()} == {torch.Tensor}

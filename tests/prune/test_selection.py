@@ -15,6 +15,7 @@ DRAWS = {
     "constant": torch.ones,
     "bfloat16": lambda shape: torch.randn(shape).bfloat16(),
     "float64": lambda shape: 1 + 1e-13 * torch.randn(shape, dtype=torch.float64),
+    "spread float64": lambda shape: torch.randn(shape, dtype=torch.float64),
     "special": lambda shape: SPECIAL[torch.randint(len(SPECIAL), shape)],
     "integers": lambda shape: 2**40 + torch.randint(50, shape),
     "bool": lambda shape: torch.rand(shape) < 0.5,

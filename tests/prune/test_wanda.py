@@ -76,6 +76,12 @@ def test_a_transformer_layer_does_not_take_its_fused_path():
     assert_close(scores["linear1.weight"], by_hand(layer.linear1.weight, hidden))
 
 
+def test_a_compiled_module_runs_eagerly():
+    layer, x = Custom(PRODUCTS["matmul"]), torch.randn(5, 4)
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    assert_close(wanda(masked(compiled), x)["_orig_mod.weight"], by_hand(layer.weight, x.tanh()))
+
+
 def test_recurrent_weights():
     lstm, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
     transforms = dict.fromkeys(fr.select(lstm, "weight*"), fr.Mask())
@@ -141,6 +147,8 @@ def test_refusals():
     assert list(wanda(masked(layer), x, only="weight")) == ["weight"]
     with pytest.raises(ValueError, match="no inputs for 'weight'"):
         wanda(masked(Custom(lambda x, w: x @ w.exp())), x)
+    with pytest.raises(ValueError, match="no inputs for 'weight'"):
+        wanda(masked(layer), x[:0], only="weight")
     with pytest.raises(ValueError, match="batches is empty"):
         wanda(masked(layer))
     with pytest.raises(TypeError, match="single batch in a list"):

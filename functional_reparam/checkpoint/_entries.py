@@ -1,8 +1,10 @@
 """One stored tensor: its encoding, and streaming it to and from a file in small pieces."""
 
 import math
+import threading
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
@@ -151,15 +153,27 @@ class _Source:
     def __init__(self, file: BinaryIO) -> None:
         self.file, self.checksum = file, 0
 
-    def fill(self, target: Tensor) -> Tensor:
+    def _read(self, target: Tensor) -> Any:
         buffer = raw_bytes(target)
         if self.file.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
             raise Refusal("was truncated while it was being read.")
+        return buffer
+
+    def _add(self, buffer: Any) -> None:
         self.checksum = zlib.crc32(buffer, self.checksum)
-        return target
 
     def take(self, count: int, dtype: torch.dtype) -> Tensor:
-        return self.fill(torch.empty(count, dtype=dtype, device="cpu"))
+        values = torch.empty(count, dtype=dtype, device="cpu")
+        self._add(self._read(values))
+        return values
+
+    def fill(self, tensor: Tensor) -> None:
+        """Read straight into a contiguous tensor. The checksum runs beside the reading."""
+        if tensor.numel() <= 4 * PIECE or not threading.main_thread().is_alive():
+            return self._add(self._read(tensor))  # Python starts no threads while it exits.
+        with ThreadPoolExecutor(max_workers=1) as worker:
+            for part in pieces(tensor):
+                worker.submit(self._add, self._read(part))
 
 
 def read_entry(file: BinaryIO, name: str, entry: Entry, mask: Tensor | None) -> Tensor:
@@ -182,12 +196,11 @@ def read_entry(file: BinaryIO, name: str, entry: Entry, mask: Tensor | None) -> 
             flags = np.concatenate([rest, np.unpackbits(packed, bitorder="little")])
             used, rest = np.split(flags, [part.numel()])
             part.copy_(torch.from_numpy(used).view(part.shape))
+    elif tensor.is_contiguous():
+        source.fill(tensor)
     else:
         for part in pieces(tensor):
-            if part.is_contiguous():
-                source.fill(part)
-            else:
-                part.copy_(source.take(part.numel(), entry.dtype).view(part.shape))
+            part.copy_(source.take(part.numel(), entry.dtype).view(part.shape))
     if hex_crc(source.checksum) != entry.crc32:
         raise Refusal(f"is damaged: the data of {brief(name)} does not match its checksum.")
     return tensor

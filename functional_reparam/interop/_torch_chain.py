@@ -16,7 +16,15 @@ from .._protocol import Tensors
 from .._tree import leaf_like
 from ..transforms import Mask, Orthogonal, SpectralNorm, WeightNorm
 from ._torch_forms import Form
-from ._torch_links import as_builtin, magnitude_dims, spectral_dim, torch_orthogonal
+from ._torch_links import (
+    as_builtin,
+    is_near_orthogonal,
+    magnitude_dims,
+    spectral_dim,
+    torch_orthogonal,
+)
+
+_BUILT_IN = Mask.__module__.rpartition(".")[0]
 
 
 class Builder:
@@ -207,18 +215,37 @@ class Builder:
         elif type(link) is Orthogonal and own.keys() <= {"base"}:
             self._add_orthogonal(link, own)
         else:
+            if type(link) is not Mask and type(link).__module__.startswith(_BUILT_IN):
+                warnings.warn(
+                    f"{link!r} is not one of torch's parametrizations, and gives the saved weight "
+                    f"of {self.name!r} only if its formula is that of the module you registered. "
+                    "To be sure, put that module in transforms=.",
+                    stacklevel=2,
+                )
             if isinstance(link, nn.Module):
                 saved, slots = link.state_dict(), Survey(link).slots
                 own = {key: slot.tensor for key, slot in slots.items() if key not in saved} | own
                 aliases = Survey(link).aliases
                 own = {aliases[key].name if key in aliases else key: own[key] for key in own}
             self._append(link, own)
-            declared = self.chain().links[-1].keys
+            chain = self.chain()
+            declared = chain.links[-1].keys
+            if isinstance(link, nn.Module) and len(self.links) == 1 and not chain.several:
+                self._require_inverse(link)
             if declared.keys() != own.keys():
                 raise ValueError(
                     f"{link!r} on {self.name!r} owns {list(declared)}, but its parametrization in "
                     f"state_dict has {list(own)}."
                 )
+
+    def _require_inverse(self, link: nn.Module) -> None:
+        shape = tuple(self.tensors[self.name].shape)
+        if shape != self.shape and not hasattr(link, "right_inverse"):
+            raise ValueError(
+                f"{self.name!r} has shape {self.shape}, but its original has {shape}. Only a "
+                "parametrization with a right_inverse can change the shape; if that is meant, "
+                f"give {type(link).__name__} one, which may raise NotImplementedError."
+            )
 
     def _add_orthogonal(self, link: Orthogonal, own: Tensors) -> None:
         x = self._value()
@@ -234,7 +261,7 @@ class Builder:
         is_square = "base" in own and own["base"].shape == self.shape
         if is_square and reproduces(ours.forward(x, own, alone.context()), weight):
             return self._append(ours, own)
-        if not self.links and _is_near_orthogonal(weight):
+        if not self.links and is_near_orthogonal(weight):
             self.tensors[self.name] = leaf_like(torch.zeros_like(x), x)
             return self._append(ours, {"base": weight})
         warnings.warn(
@@ -260,10 +287,3 @@ class Builder:
             f"{self.name!r} has {what}, which no chain of transforms can express. Fold that part "
             "in first, with torch's prune.remove or remove_parametrizations."
         )
-
-
-def _is_near_orthogonal(weight: Tensor) -> bool:
-    tall = weight if weight.shape[-2] >= weight.shape[-1] else weight.mH
-    tall = tall.to(torch.promote_types(tall.dtype, torch.float32))
-    error = tall.mH @ tall - torch.eye(tall.shape[-1], dtype=tall.dtype, device=tall.device)
-    return bool(error.abs().amax() < 0.05)

@@ -37,6 +37,14 @@ def torch_orthogonal(like: Tensor, map: str | None, base: Tensor | None) -> nn.M
     return link
 
 
+def is_near_orthogonal(weight: Tensor) -> bool:
+    """Whether only rounding, even that of half precision, keeps it from being orthogonal."""
+    tall = weight if weight.shape[-2] >= weight.shape[-1] else weight.mH
+    tall = tall.to(torch.promote_types(tall.dtype, torch.float32))
+    error = tall.mH @ tall - torch.eye(tall.shape[-1], dtype=tall.dtype, device=tall.device)
+    return bool(error.abs().amax() < 0.05)
+
+
 def magnitude_dims(magnitude: Tensor, shape: tuple[int, ...]) -> list[int | None]:
     """The values of weight norm's `dim` that give this magnitude. They all mean the same."""
     if not magnitude.ndim:

@@ -230,3 +230,12 @@ def test_paths_that_cannot_be_written(tmp_path):
         fr.save(tmp_path / "absent" / "f", 1, {})
     fr.save(tmp_path / ("n" * 250), 1, {})
     assert fr.load(tmp_path / ("n" * 250)) == (1, {})
+
+
+def test_a_flipped_bit_in_a_large_tensor(path):
+    tensor = torch.rand(1500, 1000)
+    fr.save(path, {"w": tensor}, {})
+    assert torch.equal(fr.load(path)[0]["w"], tensor)
+    raw = bytearray(path.read_bytes())
+    raw[len(raw) // 2] ^= 1
+    assert_refused(path, raw, "the data of 'w' does not match")

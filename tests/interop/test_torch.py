@@ -11,7 +11,7 @@ from torch.nn.utils import spectral_norm as old_spectral
 from torch.nn.utils import weight_norm as old_weight
 
 import functional_reparam as fr
-from functional_reparam.interop._torch import from_state_dict, from_torch, to_state_dict
+from functional_reparam.interop import from_state_dict, from_torch, to_state_dict
 
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning"),
@@ -553,3 +553,24 @@ def test_a_transformer_layer_with_everything(dtype):
     ):
         output = fr.reparametrize(plain, originals, transforms, training=False)(x)
         torch.testing.assert_close(output, live(x), rtol=0, atol=16 * torch.finfo(dtype).eps)
+
+
+def test_an_unsafe_parametrization_that_changes_the_shape():
+    class Tile(nn.Module):
+        def forward(self, x):
+            return x.repeat(2, 1)
+
+    def right_inverse(self, weight):
+        raise NotImplementedError
+
+    live = register(nn.Linear(3, 2, bias=False), Tile(), unsafe=True)
+    with pytest.raises(ValueError, match="give Tile one"):
+        from_torch(live)
+    Tile.right_inverse = right_inverse
+    assert_runs_like(live, torch.randn(3), *from_torch(live))
+
+
+def test_a_builtin_in_place_of_the_users_parametrization_is_not_taken_silently():
+    state = register(nn.Linear(3, 3), Symmetric()).state_dict()
+    with pytest.warns(UserWarning, match="only if its formula"):
+        from_state_dict(nn.Linear(3, 3), state, transforms={"weight": fr.Symmetric()})

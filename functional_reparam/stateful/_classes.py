@@ -16,7 +16,7 @@ from .._factored import Deferred
 from .._replica import is_stock
 from .._torch_private import RNN_NAMES, RNN_WEIGHT_REFS, RNN_WEIGHTS
 from ._calls import Calls, Frame, Part, close_frame, in_call, lost_write, open_frame
-from ._private import RNN_REFRESH, asked_by_bookkeeper
+from ._private import RNN_REFRESH, asked_by_bookkeeper, break_graph
 from ._reads import read
 from ._storage import originals
 from ._weights import Site, Value
@@ -24,6 +24,10 @@ from ._weights import Site, Value
 PART = "_reparam"
 # Where a module's own `forward` attribute moves, as it would hide the class's.
 OWN_FORWARD = "_reparam_forward"
+_NEEDS_A_CALL = (
+    "A part of an fr.as_module result with random, stateful or written weights cannot be one "
+    "graph. Compile the whole module, or allow graph breaks."
+)
 
 
 def convert(module: nn.Module, part: Part, varies: bool) -> None:
@@ -100,6 +104,7 @@ def _as_call(function: Callable[..., Any], name: str, model: Callable[..., Any])
                     return function(self, *args, **kwargs)
                 finally:
                     calls.traced = None
+            break_graph(_NEEDS_A_CALL)
         frame = Frame()
         try:
             open_frame(frame, part, self, name)

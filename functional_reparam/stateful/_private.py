@@ -38,6 +38,11 @@ def never_traced(function: _Function) -> _Function:
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
+def break_graph(reason: str) -> None:
+    """End dynamo's graph here. Under `fullgraph=True` the reason goes into the error."""
+    torch._dynamo.graph_break(msg=reason)
+
+
 def saving_hook() -> object:
     """The hook that now packs tensors for backward, or None. Each checkpoint has its own."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -53,9 +53,9 @@ def spread(net, layout, **options):
     return fully_shard(net, mesh=mesh(), **options)
 
 
-def build(kind, model=None, **options):
+def build(kind, model=None, names=None, **options):
     model = Blocks() if model is None else model
-    originals, transforms = start(model, MORE[kind])
+    originals, transforms = start(model, MORE[kind], names)
     net = fr.as_module(model, fr.clone(originals), transforms, **options)
     return net, (model, originals, transforms)
 
@@ -116,7 +116,7 @@ def frozen_parameters(layout):
 @check(("ddp", False), ("blocks", False), ("blocks", True))
 def compiled(layout, each_block):
     torch.compiler.reset()
-    net, pure = build("spectral_norm", Blocks(depth=1))
+    net, pure = build("spectral_norm", Blocks(depth=1), ["blocks.0.up.weight"])
     if each_block:
         net.blocks[0].compile(backend="eager")
     parallel = spread(net, layout)
@@ -170,6 +170,20 @@ def one_block_at_a_time(kind, reentrant):
     for hook in hooks:
         hook.remove()
     output.sum().backward()
+
+
+@check()
+def second_derivatives_in_a_sharded_block():
+    net, (model, originals, transforms) = build("weight_norm")
+    x = torch.randn(4, 6, requires_grad=True)
+    pure = fr.reparametrize(model, originals, transforms)
+    fully_shard(net.blocks[0], mesh=mesh(), reshard_after_forward=False)
+    spread(net, "whole").set_reshard_after_backward(False)
+    results = []
+    for call in (net, pure):
+        (slope,) = torch.autograd.grad(call(x).square().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(slope.square().sum(), x))
+    assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @check()

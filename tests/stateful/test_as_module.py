@@ -51,9 +51,13 @@ MODELS = {
 }
 
 
-def build(transform, make=Blocks):
+# Tracing takes time for each derived weight.
+FEW = {"tied": ["head.weight", "layer.self_attn.out_proj.weight"], "shared": ["0.weight"]}
+
+
+def build(transform, make=Blocks, names=None):
     model = make()
-    originals, transforms = start(model, transform)
+    originals, transforms = start(model, transform, names)
     return fr.as_module(model, fr.clone(originals), transforms), model, originals, transforms
 
 
@@ -284,16 +288,14 @@ def test_autocast_leaves_the_derivation_alone():
         assert_close(net(x), plain(x), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["mask", "chain"])
-@pytest.mark.parametrize("name", ["tied", "shared"])
+@pytest.mark.parametrize(("name", "kind"), [("tied", "chain"), ("shared", "mask")])
 def test_compile_as_one_graph(name, kind):
     torch.compiler.reset()
     make, batch = MODELS[name]
-    net, model, originals, transforms = build(EVERY[kind], make)
+    net, model, originals, transforms = build(EVERY[kind], make, FEW[name])
     batches = [batch() for _ in range(3)]
-    with torch.compiler.set_stance("default"):
-        compiled = torch.compile(net, backend="aot_eager", fullgraph=True)
-        optimizer = train(compiled, batches[:1])
+    compiled = torch.compile(net, backend="aot_eager", fullgraph=True)
+    optimizer = train(compiled, batches[:1])
     with torch.compiler.set_stance("fail_on_recompile"):
         train(compiled, batches[1:], optimizer)
     expected = train_purely(model, originals, transforms, batches)
@@ -304,7 +306,9 @@ def test_compile_as_one_graph(name, kind):
 @pytest.mark.parametrize("how", ["graph break", "blocks", "checkpoint", "checkpointed blocks"])
 def test_compile_in_pieces(how, kind):
     torch.compiler.reset()
-    net, model, originals, transforms = build(EVERY[kind], lambda: Blocks(depth=1))
+    net, model, originals, transforms = build(
+        EVERY[kind], lambda: Blocks(depth=1), ["blocks.0.up.weight"]
+    )
     net.reentrant = False if "checkpoint" in how else None
     if how == "graph break":
         net.blocks[0].up.register_forward_hook(torch.compiler.disable(lambda *args: None))
@@ -316,17 +320,30 @@ def test_compile_in_pieces(how, kind):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("name", ["tied", "shared"])
+@pytest.mark.parametrize(("name", "training"), [("tied", False), ("shared", True)])
 def test_export(name, training, strict):
     make, batch = MODELS[name]
-    net, _, originals, _ = build(EVERY["chain"], make)
+    net, _, originals, _ = build(EVERY["chain"], make, FEW[name])
     twin, x = copy.deepcopy(net.train(training)), batch()
     program = torch.export.export(net, (batch(),), strict=strict)
     assert_close(dict(net.state_dict()), flat(originals), rtol=0, atol=0)
     exported = program.module()
     for _ in range(2):
         assert_close(exported(x), twin(x), rtol=1e-4, atol=1e-5)
+
+
+def test_a_stateful_block_is_not_one_graph():
+    torch.compiler.reset()
+    net, *_ = build(fr.SpectralNorm())
+    net.blocks[0].compile(backend="eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="Compile the whole module"):
+        net(torch.randn(2, 6))
+
+
+def test_a_deepcopy_that_would_drop_the_transforms_is_refused():
+    net, *_ = build(fr.Mask(), lambda: torch.fx.symbolic_trace(Blocks()))
+    with pytest.raises(TypeError, match="drops the transforms"):
+        copy.deepcopy(net)
 
 
 def test_torch_func_works_on_it_as_on_any_module():

@@ -1,0 +1,102 @@
+"""Each example runs as a user would run it, and prints what it is there to show."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+NUMBER = r"\d+(?:\.\d+)?(?:e[-+]\d+)?|\bnan\b|\binf\b"
+
+
+class Printed(str):
+    def after(self, start):
+        """Return the numbers that follow `start` on the only line that begins with it."""
+        lines = [line.strip() for line in self.splitlines()]
+        (line,) = (line for line in lines if line.startswith(start))
+        return [float(number) for number in re.findall(NUMBER, line.removeprefix(start))]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(name, *options):
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        env = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+        command = [sys.executable, ROOT / "examples" / f"{name}.py", *options]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | env, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        print(done.stdout)
+        return Printed(done.stdout)
+
+    return run
+
+
+@pytest.fixture
+def quick(run, tmp_path):
+    def quick(name, *options):
+        printed = run(name, "--quick", "--plot", "curve.png", *options)
+        assert [path.name for path in tmp_path.iterdir()] == ["curve.png"]
+        assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+        return printed
+
+    return quick
+
+
+def test_quickstart(run):
+    printed = run("quickstart")
+    (dense,), (sparse,) = printed.after("dense accuracy:"), printed.after("90% sparse accuracy:")
+    assert dense > 96 and sparse > 96
+    assert printed.after("pruned to  0% with no fine-tuning:") == [dense]
+    assert printed.after("pruned to 99% with no fine-tuning:")[0] < 60
+    assert printed.after("per-sample gradients:") == [32, 300, 64, 0]
+    assert printed.after("folded into a plain Sequential:") == [sparse]
+    assert ", unchanged: True" in printed and "the module is unchanged: True" in printed
+
+
+def test_lottery_tickets(quick):
+    printed = quick("lottery_tickets")
+    assert min(printed.after("0.0%")[::2]) > 92
+    ticket, reinitialised, shuffled = printed.after("98.8%")[::2]
+    assert ticket > reinitialised + 3 and reinitialised > shuffled + 10
+
+
+def test_maml(quick):
+    printed = quick("maml")
+    for variant in ["plain", "masked", "weight-normed", "LoRA only"]:
+        before, one_step, _, _, gradient_error = printed.after(variant)
+        assert one_step < 0.8 * before
+        assert gradient_error < 1e-6
+
+
+def test_char_rnn(quick):
+    printed = quick("char_rnn")
+    assert printed.after("step  120:")[1] < printed.after("letter frequencies alone:")[0] - 0.7
+    assert "in training mode agree: False" in printed and "in eval mode agree: True" in printed
+    assert "changed the network: True" in printed and "changed its copy: False" in printed
+    assert "resumed bit for bit: True" in printed
+    *shape, error = printed.after("per-sample gradients:")
+    assert shape == [8, 192, 48] and error < 1e-5
+
+
+def test_sparse_lora(quick):
+    printed = quick("sparse_lora", "--sparsity", "0.9")
+    pruned, recovered = printed.after("90% sparse:")
+    dense, tuned = printed.after("dense:")
+    assert pruned > 1.1 * dense and recovered - dense < (pruned - dense) / 2
+    assert printed.after("merged:") == [recovered, pytest.approx(90, abs=0.02)]
+    in_peft, error = printed.after("in peft:")
+    assert in_peft == tuned and error < 1e-4
+
+
+def test_spectral_gan(quick):
+    printed = quick("spectral_gan")
+    lowest, highest, _ = printed.after("spectral norms over all steps:")
+    assert lowest >= 1 and highest < 1.05
+    assert printed.after("with the first state in place of the carried one:")[0] > 1.2
+    assert printed.after("batches in the BatchNorm statistics:") == [200]
+    assert "the modules are unchanged: True" in printed

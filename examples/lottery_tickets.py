@@ -59,7 +59,7 @@ def loss(originals, x, y):
 
 def train(arms):
     """Train all seeds of all arms at once. Return them, stacked as (arm × seed, ...)."""
-    params, masks = originals = tree_map(lambda *leaves: torch.cat(leaves), *arms)
+    params, _ = originals = tree_map(lambda *leaves: torch.cat(leaves), *arms)
     leaves = [value.requires_grad_() for value in params.values()]
     optimizer = torch.optim.Adam(leaves, lr=RATE, fused=True)
     for _ in trange(STEPS, leave=False, disable=None):

@@ -87,9 +87,8 @@ shares = mode[distance < 1.5].bincount(minlength=8) / len(samples)
 same = all(value.equal(untouched[name]) for name, value in both.state_dict().items())
 print(f"modes with over 5% of the samples: {(shares > 0.05).sum()} of 8")
 print(f"samples within 3σ of a mode: {shares.sum():.1%} (real data: 98.9%)")
-print(
-    f"spectral norms over all steps: {norms.min():.3f} to {norms.max():.3f}, mean {norms.mean():.3f}"
-)
+lowest, highest = norms.aminmax()
+print(f"spectral norms over all steps: {lowest:.3f} to {highest:.3f}, mean {norms.mean():.3f}")
 print(f"with the first state in place of the carried one: {spectral_norms(first_state).max():.3f}")
 print(f"batches in the BatchNorm statistics: {g_state['1.num_batches_tracked']}")
 print(f"the modules are unchanged: {same}")

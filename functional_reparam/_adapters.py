@@ -27,7 +27,7 @@ def as_transform(
         name: See `Transform`.
         layout: See `Transform`.
 
-    Example:
+    Examples:
         >>> chain = (fr.as_transform(nn.PReLU(), name="a"), fr.as_transform(nn.PReLU(), name="b"))
         >>> list(fr.init(nn.Linear(2, 2), {"bias": chain})[0])
         ['weight', 'bias', 'bias_a_weight', 'bias_b_weight']

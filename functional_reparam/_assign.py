@@ -42,7 +42,7 @@ def assign(
     Raises:
         ValueError: When a weight is not reproduced up to rounding, unless `project` is set.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.WeightNorm()}
         >>> originals = fr.init(layer, transforms)
         >>> weights = {"weight": torch.tensor([[3.0, 4.0]])}

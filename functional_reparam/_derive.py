@@ -86,7 +86,7 @@ def derive(module: nn.Module, originals: Originals, transforms: Transforms) -> d
     The result has every parameter and buffer, and one tensor under all names of a tie, so it suits
     a plain `torch.func.functional_call`. Tensors with no transform are the originals themselves.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.Mask()}
         >>> params, buffers = fr.init(layer, transforms)
         >>> buffers["weight_mask"] = torch.tensor([[True, False]])

@@ -40,7 +40,7 @@ def add_transforms(
             it, so its optimizer keeps working and the old originals change. False makes a new leaf.
         generator: For transforms that draw their first values.
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(3, 2)
         >>> params, buffers = fr.init(layer, {})
         >>> (kept, buffers), transforms = fr.add_transforms(
@@ -115,7 +115,7 @@ def remove_transforms(
             writes into it, so its optimizer keeps working and the old originals change. False
             makes a new leaf.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.Mask()}
         >>> params, buffers = fr.init(layer, transforms)
         >>> buffers["weight_mask"] = torch.tensor([[True, False]])

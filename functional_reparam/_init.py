@@ -36,7 +36,7 @@ def init(
         copy: False lets what lands in `buffers` share the module's memory.
         generator: For transforms that draw their first values.
 
-    Example:
+    Examples:
         >>> params, buffers = fr.init(nn.Linear(3, 2), {"weight": (fr.Mask(), fr.WeightNorm())})
         >>> list(params), list(buffers)
         (['weight', 'weight_magnitude', 'bias'], ['weight_mask'])

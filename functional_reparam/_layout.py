@@ -20,7 +20,7 @@ class Layout:
         lookup: Whether the layer's input is an index, as an embedding's is.
         known: False when the layer is not recognised and (out, in, ...) is only assumed.
 
-    Example:
+    Examples:
         >>> mask = fr.Mask(layout=fr.Layout(out_dim=1, in_dim=0))  # for y = x @ weight
     """
 

@@ -18,7 +18,7 @@ def materialize(module: nn.Module, originals: Originals, transforms: Transforms)
     It shares no tensor with its arguments. Each submodule's mode and each parameter's
     `requires_grad` are those of `module`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(4, 4), {"weight": fr.LowRank(1)}
         >>> plain = fr.materialize(layer, fr.init(layer, transforms), transforms)
         >>> type(plain).__name__, int(torch.linalg.matrix_rank(plain.weight))
@@ -38,7 +38,7 @@ def skeleton(module: nn.Module) -> nn.Module:
     A skeleton serves wherever a module does, except in `init`. Plain tensor attributes are
     constants of the module, so they keep their values.
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(3, 2)
         >>> originals = fr.init(layer, {})
         >>> layer = fr.skeleton(layer)  # The originals are now the only copy of the weights.

@@ -196,7 +196,7 @@ def select(
     Raises:
         ValueError: When one of the patterns matches nothing.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 2))
         >>> fr.select(model, "*.weight", types=nn.Linear)
         ['0.weight', '2.weight']

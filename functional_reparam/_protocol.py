@@ -98,7 +98,7 @@ class Transform:
     A transform that derives its weight around a base may also define `recenter(self, x, own, ctx)`,
     which `fr.recenter` calls for an `(x, own)` with the base moved to the present weight.
 
-    Example:
+    Examples:
         >>> class Gain(fr.Transform):
         ...     def fields(self, ctx):
         ...         return {"gain": fr.Field(())}

@@ -40,7 +40,7 @@ def recenter(
             the offsets and the bases into the present tensors, so that the optimizer and every
             callable keep working. False returns new leaves and changes nothing.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 3), {"weight": fr.Orthogonal()}
         >>> params, buffers = fr.init(layer, transforms, requires_grad=False)
         >>> params["weight"] = torch.randn(3, 3)

@@ -46,7 +46,7 @@ def reparametrize(
             Without it, a call that would change state raises.
         strict: False reads a module tensor that `originals` lacks from the module, detached.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
         >>> transforms = {"0.weight": fr.SpectralNorm()}
         >>> params, buffers = fr.init(model, transforms)

@@ -18,7 +18,6 @@ from ._names import Survey, holder
 from ._rebinding import rebind
 from ._rebinding_traced import rebind_traced
 from ._references import Rebinder
-from ._sealed import is_stock as is_stock
 from ._torch_private import BUFFERS, CHILDREN, HOOKS, NON_PERSISTENT, PARAMETERS
 
 

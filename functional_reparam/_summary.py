@@ -67,7 +67,7 @@ def summary(module: nn.Module, originals: Originals, transforms: Transforms) -> 
     An original counts as trainable when it requires grad. If none does, those in the first of
     several dicts count.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(4, 2), {"weight": (fr.Mask(), fr.WeightNorm())}
         >>> fr.summary(layer, fr.init(layer, transforms), transforms)
         tensor  chain                   shape   trainable  fixed  sparsity  bytes

@@ -32,7 +32,7 @@ def apply(fn: Callable[[Tensor], Tensor], tree: _Tree) -> _Tree:
     Raises:
         RuntimeError: On a tensor that `torch.func` is differentiating.
 
-    Example:
+    Examples:
         >>> fr.apply(torch.neg, {"w": torch.ones(2, requires_grad=True), "step": 3})
         {'w': tensor([-1., -1.], requires_grad=True), 'step': 3}
     """
@@ -42,7 +42,7 @@ def apply(fn: Callable[[Tensor], Tensor], tree: _Tree) -> _Tree:
 def clone(tree: _Tree) -> _Tree:
     """Copy a pytree. The copies are independent leaves, even of tensors that are not leaves.
 
-    Example:
+    Examples:
         >>> inner = {"w": 2 * torch.ones(2, requires_grad=True)}
         >>> fr.clone(inner)
         {'w': tensor([2., 2.], requires_grad=True)}
@@ -70,7 +70,7 @@ def to(
         exclude: Globs over keys, or over dotted paths, whose tensors are moved but not cast.
         non_blocking: Passed to `Tensor.to`.
 
-    Example:
+    Examples:
         >>> moved = fr.to({"w": torch.ones(2), "w_mask": torch.ones(2).bool()}, dtype=torch.float64)
         >>> moved["w"].dtype, moved["w_mask"].dtype
         (torch.float64, torch.bool)

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.func import grad, jvp, vmap
+from torch.utils.checkpoint import checkpoint
 
 from functional_reparam import _torch_private as private
 
@@ -46,6 +47,22 @@ def test_backward_is_recognised():
     leaf.register_hook(lambda gradient: seen.append(private.in_backward()))
     (leaf * 2).backward()
     assert (seen, private.in_backward()) == ([True], False)
+
+
+def test_a_checkpoint_has_its_own_saving_hook_and_recomputes_for_a_node():
+    seen = []
+
+    def probe(x):
+        seen.append((private.saving_hook(), private.running_node()))
+        return x.sin()
+
+    x = torch.ones(1, requires_grad=True)
+    probe(x)
+    first, second = (checkpoint(probe, x, use_reentrant=False) for _ in range(2))
+    second.backward()
+    hooks, nodes = zip(*seen, strict=True)
+    assert hooks[0] is None and None not in hooks[1:] and hooks[1] is not hooks[2]
+    assert nodes == (None, None, None, second.grad_fn) and first.grad_fn not in nodes
 
 
 def test_versions_and_values():

@@ -33,7 +33,7 @@ def transforms_to_json(transforms: Transforms) -> str:
     Raises:
         TypeError: For a transform that a name and plain values cannot describe, such as a lambda.
 
-    Example:
+    Examples:
         >>> text = fr.transforms_to_json({"weight": (fr.Mask(), fr.WeightNorm(dim=1))})
         >>> fr.transforms_from_json(text)
         {'weight': (Mask(), WeightNorm(dim=1))}
@@ -53,7 +53,7 @@ def transforms_from_json(text: str | bytes, *, types: Types = ()) -> dict[str, A
     Raises:
         ValueError: When the text is damaged, is of a newer version, or needs more `types`.
 
-    Example:
+    Examples:
         >>> text = fr.transforms_to_json({"bias": torch.tanh})
         >>> fr.transforms_from_json(text, types=[torch.tanh])["bias"] is torch.tanh
         True

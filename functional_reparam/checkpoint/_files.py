@@ -40,7 +40,7 @@ def save(
     Raises:
         TypeError: For what cannot be stored, such as a lambda. Nothing is written then.
 
-    Example:
+    Examples:
         >>> transforms = {"weight": fr.Mask()}
         >>> fr.save("layer.safetensors", fr.init(nn.Linear(3, 2), transforms), transforms)
         >>> (params, buffers), transforms = fr.load("layer.safetensors")
@@ -110,7 +110,7 @@ def load(
         ValueError: When the file is truncated, damaged, foreign or of a newer version, or needs
             more `types`. The message names the file and the cause.
 
-    Example:
+    Examples:
         >>> transforms = {"bias": torch.tanh}
         >>> fr.save("run.safetensors", {"bias": torch.zeros(2), "step": 7}, transforms)
         >>> fr.load("run.safetensors", types=[torch.tanh])[0]

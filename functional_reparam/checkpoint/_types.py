@@ -10,7 +10,7 @@ from torch.distributions import constraints
 
 from .._names import describe, listing
 from .._protocol import Context, Field
-from .._replica import is_stock
+from .._sealed import is_stock
 from ._format import Refusal, expect
 
 Types: TypeAlias = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]

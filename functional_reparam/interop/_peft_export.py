@@ -59,7 +59,7 @@ def to_peft(
         ValueError: When peft cannot express the model: other links, a tied target, a layer that it
             does not adapt, or a base weight that has changed. Nothing is written then.
 
-    Example:
+    Examples:
         >>> import os
         >>> model = nn.Sequential(nn.Linear(4, 4)).requires_grad_(False)
         >>> transforms = {"0.weight": fr.DoRA(2)}

@@ -41,7 +41,7 @@ def from_peft(
         ValueError: When the outputs would differ from peft's: an option that is not implemented,
             a tied target, or files that do not fit each other or the module.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(4, 4))
         >>> transforms = {"0.weight": fr.LoRA(2, alpha=4)}
         >>> fr.interop.to_peft(model, fr.init(model, transforms), transforms, "adapter")

@@ -28,7 +28,7 @@ def to_state_dict(
             on which `torch.nn.utils.prune.identity` was called for those names. All other links
             are folded in. A mask whose zeros a later link fills is folded in too.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 2), {"weight": fr.Mask()}
         >>> originals = fr.init(layer, transforms)
         >>> layer.load_state_dict(fr.interop.to_state_dict(layer, originals, transforms))

@@ -49,7 +49,7 @@ def from_state_dict(
     Raises:
         ValueError: When a key is missing or unknown, or `transforms` or `prefix` is needed.
 
-    Example:
+    Examples:
         >>> from torch.nn.utils import prune
         >>> saved = prune.l1_unstructured(nn.Linear(4, 2), "weight", 0.5).state_dict()
         >>> (params, buffers), transforms = fr.interop.from_state_dict(nn.Linear(4, 2), saved)

@@ -42,7 +42,7 @@ def from_torch(module: nn.Module) -> tuple[nn.Module, Pair, dict[str, Any]]:
     Raises:
         ValueError: When the names of a tied tensor are pruned or parametrized differently.
 
-    Example:
+    Examples:
         >>> layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 2))
         >>> plain, (params, buffers), transforms = fr.interop.from_torch(layer)
         >>> type(plain).__name__, list(params), transforms

@@ -37,7 +37,7 @@ def erk(
     Returns:
         A sparsity by tensor name, to pass to `masks`.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(100, 100), nn.Linear(100, 10))
         >>> transforms = dict.fromkeys(fr.select(model, "*.weight"), fr.Mask())
         >>> fr.prune.erk(model, fr.init(model, transforms), transforms, 0.9)

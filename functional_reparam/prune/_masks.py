@@ -55,7 +55,7 @@ def masks(
     Returns:
         The new masks by key, such as `"0.weight_mask"`.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 5))
         >>> transforms = dict.fromkeys(fr.select(model, "*.weight"), fr.Mask())
         >>> params, buffers = fr.init(model, transforms)

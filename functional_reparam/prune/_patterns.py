@@ -20,7 +20,7 @@ class NofM:
     In a convolution the runs go along the input channels, at each position of the kernel. The
     pattern fixes the sparsity at 1 − n/m. A run that has fewer than `n` entries left keeps those.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(8, 2), {"weight": fr.Mask()}
         >>> originals = fr.init(layer, transforms)
         >>> masks = fr.prune.masks(layer, originals, transforms, pattern=fr.prune.NofM(1, 4))
@@ -47,7 +47,7 @@ class Block:
             any further ones, such as a convolution's kernel.
         norm: The order of the norm.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(4, 4), {"weight": fr.Mask()}
         >>> originals, pattern = fr.init(layer, transforms), fr.prune.Block((2, 2))
         >>> masks = fr.prune.masks(layer, originals, transforms, 0.25, pattern=pattern)
@@ -78,7 +78,7 @@ class Channel:
             convolution, or a dimension of the tensor as it is stored.
         norm: The order of the norm.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Conv2d(3, 4, 3), {"weight": fr.Mask()}
         >>> originals, pattern = fr.init(layer, transforms), fr.prune.Channel(norm=1)
         >>> masks = fr.prune.masks(layer, originals, transforms, 0.5, pattern=pattern)

@@ -51,7 +51,7 @@ def regrow(
         New originals in the structure given, and by key a bool tensor of the entries that were
         grown, for `reset_optimizer` or `reset_state`. The changed weights are fresh leaves.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(10, 10), {"weight": fr.Mask()}
         >>> params, buffers = fr.init(layer, transforms)
         >>> buffers |= fr.prune.masks(layer, (params, buffers), transforms, 0.8)

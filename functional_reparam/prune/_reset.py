@@ -44,7 +44,7 @@ def reset_optimizer(
         params: The very tensors that it was made with, by key.
         grown: What `regrow` returned.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(10, 10), {"weight": fr.Mask()}
         >>> params, buffers = fr.init(layer, transforms)
         >>> buffers |= fr.prune.masks(layer, (params, buffers), transforms, 0.8)
@@ -87,7 +87,7 @@ def reset_state(state: _State, params: Mapping[str, Tensor], grown: Mapping[str,
         params: What the optimizer was initialised with.
         grown: What `regrow` returned.
 
-    Example:
+    Examples:
         >>> params, grown = {"w": torch.ones(2)}, {"w": torch.tensor([True, False])}
         >>> fr.prune.reset_state({"momentum": {"w": torch.ones(2)}, "step": 7}, params, grown)
         {'momentum': {'w': tensor([0., 1.])}, 'step': 7}

@@ -34,7 +34,7 @@ def polynomial_schedule(
         power: 1 is linear; higher powers prune more at first.
         every: The value changes only once in so many steps, and at `end`.
 
-    Example:
+    Examples:
         >>> [fr.prune.polynomial_schedule(step, 0.5, end=100) for step in (0, 50, 100, 200)]
         [0.0, 0.4375, 0.5, 0.5]
     """
@@ -52,7 +52,7 @@ def cosine_schedule(step: int | Tensor, initial: Number, *, end: int) -> Number:
 
     RigL lets the fraction that `regrow` moves decay in this way (Evci et al. 2020).
 
-    Example:
+    Examples:
         >>> [fr.prune.cosine_schedule(step, 0.3, end=100) for step in (0, 50, 100, 200)]
         [0.3, 0.15, 0.0, 0.0]
     """

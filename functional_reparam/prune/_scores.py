@@ -23,7 +23,7 @@ def magnitude_scores(
 ) -> dict[str, Tensor]:
     """Return `|W|` for each masked tensor: the default of `masks`, to build other scores from.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 2), {"weight": fr.Mask()}
         >>> scores = fr.prune.magnitude_scores(layer, fr.init(layer, transforms), transforms)
         >>> torch.equal(scores["weight"], layer.weight.abs())
@@ -56,7 +56,7 @@ def random_scores(
 
     `generator=None` is torch's global generator. Under `vmap`, pass it `randomness=`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 2), {"weight": fr.Mask()}
         >>> originals, generator = fr.init(layer, transforms), torch.Generator().manual_seed(0)
         >>> scores = fr.prune.random_scores(layer, originals, transforms, generator=generator)
@@ -93,7 +93,7 @@ def gradient_scores(
         only: Names or globs of the tensors to score. None is all that have a `Mask`.
         progress: Show a progress bar.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.Mask()}
         >>> originals, batches = fr.init(layer, transforms), [torch.tensor([3.0, -4.0])]
         >>> fr.prune.gradient_scores(layer, originals, transforms, batches, lambda f, x: f(x).sum())
@@ -121,7 +121,7 @@ def taylor_scores(
     At initialisation this is SNIP (Lee et al. 2019), and on a trained model the Taylor criterion
     (Molchanov et al. 2019). The arguments are those of `gradient_scores`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(4, 3), {"weight": fr.Mask()}
         >>> originals = fr.init(layer, transforms)
         >>> batches = [(torch.randn(5, 4), torch.randn(5, 3))]

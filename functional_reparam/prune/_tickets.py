@@ -23,7 +23,7 @@ def current_masks(
 ) -> dict[str, Tensor]:
     """Return the present masks as `masks` would: bool, by key, and without the other buffers.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.BatchNorm1d(2), {"weight": fr.Mask()}
         >>> fr.prune.current_masks(layer, fr.init(layer, transforms), transforms)
         {'weight_mask': tensor([True, True])}
@@ -65,7 +65,7 @@ def sparsity(masks: Masks, *, over: str = "global") -> Any:
     Results are float64 scalars on the CPU, so that this works under `vmap`. For a table of the
     zeros in all derived tensors, see `fr.summary`.
 
-    Example:
+    Examples:
         >>> masks = {"a": torch.tensor([True, False]), "b": torch.tensor([False, False])}
         >>> float(fr.prune.sparsity(masks)), float(fr.prune.sparsity(masks, over="tensor")["a"])
         (0.75, 0.5)
@@ -87,7 +87,7 @@ def overlap(first: Masks, second: Masks, *, over: str = "global") -> Any:
     This is the Jaccard index: 1 for equal masks, and about `d / (2 − d)` for independent ones of
     density `d`. The results are as those of `sparsity`.
 
-    Example:
+    Examples:
         >>> first, second = torch.tensor([[True, True, False], [True, False, False]])
         >>> float(fr.prune.overlap({"a": first}, {"a": second}))
         0.5
@@ -132,7 +132,7 @@ def shuffle(
         over: `"tensor"` keeps each mask's count, and `"global"` only their total.
         generator: None is torch's global generator.
 
-    Example:
+    Examples:
         >>> fr.prune.shuffle({"weight_mask": torch.arange(10) < 3})["weight_mask"].sum()
         tensor(3)
     """
@@ -161,7 +161,7 @@ def rewind(
         transforms: Its transforms.
         snapshot: Earlier originals, kept with `fr.clone`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(4, 2), {"weight": fr.Mask()}
         >>> params, buffers = fr.init(layer, transforms)
         >>> snapshot = fr.clone((params, buffers))  # Then train, and prune:

@@ -29,7 +29,7 @@ class TopK(Transform):
         learned: False stores no scores and ranks by `|X|`. The whole gradient of `W` then passes
             to `X`, pruned entries included.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(4, 2), {"weight": fr.prune.TopK(0.75)}
         >>> params, buffers = fr.init(layer, transforms)
         >>> list(params)

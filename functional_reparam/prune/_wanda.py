@@ -55,7 +55,7 @@ def wanda_scores(
         ValueError: If the batches never bring a tensor into a linear map, convolution, matrix
             product or embedding lookup.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.Mask()}
         >>> originals = {"weight": torch.tensor([[2.0, -1.0]]), "bias": torch.zeros(1)}
         >>> originals["weight_mask"] = torch.tensor([[True, True]])

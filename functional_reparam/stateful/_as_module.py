@@ -44,7 +44,7 @@ def as_module(
         frozen_as_parameters: Hold frozen weights, such as the base under an adapter, as parameters
             without a gradient. `fully_shard` shards those, while every rank has all buffers.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.Mask()}
         >>> net = fr.as_module(layer, fr.init(layer, transforms), transforms)
         >>> list(net.state_dict())

@@ -15,9 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import is_sharded, next_node_number, node_number, version
+from .._torch_private import (
+    backward_pass,
+    is_sharded,
+    never_traced,
+    next_node_number,
+    node_number,
+    running_node,
+    saving_hook,
+    version,
+)
 from ._lean import Lean
-from ._private import backward_pass, never_traced, running_node, saving_hook
 from ._weights import Draw, Site, Value
 
 # How many calls may wait for a backward pass that recomputes their random or stateful weights.

@@ -13,10 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from .._factored import Deferred
-from .._replica import is_stock
-from .._torch_private import RNN_NAMES, RNN_WEIGHT_REFS, RNN_WEIGHTS
+from .._sealed import is_stock
+from .._torch_private import (
+    RNN_NAMES,
+    RNN_REFRESH,
+    RNN_WEIGHT_REFS,
+    RNN_WEIGHTS,
+    asked_by_bookkeeper,
+    break_graph,
+)
 from ._calls import Calls, Frame, Part, close_frame, in_call, lost_write, open_frame
-from ._private import RNN_REFRESH, asked_by_bookkeeper, break_graph
 from ._reads import read
 from ._storage import originals
 from ._weights import Site, Value

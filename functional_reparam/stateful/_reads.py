@@ -4,10 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from .._state import differs
-from .._torch_private import version
+from .._torch_private import backward_pass, never_traced, saving_hook, unobserved, version
 from ._calls import PLAIN, WAITING, Call, Calls, Frame, current, recomputed, region_now
 from ._lean import Lean
-from ._private import backward_pass, never_traced, saving_hook, unobserved
 from ._weights import Draw, Site, Value, random_state, same_random_state
 
 

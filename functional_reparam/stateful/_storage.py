@@ -11,9 +11,8 @@ from .._names import Survey
 from .._norm_layers import statistics_of
 from .._plan import Originals, Plan, parts_of
 from .._protocol import Tensors
-from .._torch_private import BUFFERS, PARAMETERS, has_values, is_sharded
+from .._torch_private import BUFFERS, PARAMETERS, WRAPPER_NAMES, has_values, is_dtensor, is_sharded
 from .._tree import is_inexact, refuse_differentiated
-from ._private import WRAPPER_NAMES, is_dtensor
 
 LEDGER = "_reparam_ledger"
 

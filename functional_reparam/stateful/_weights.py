@@ -13,8 +13,7 @@ from .._autocast import without_autocast
 from .._chain import Chain
 from .._factored import Deferred
 from .._protocol import Tensors
-from .._torch_private import BUFFERS, PARAMETERS, has_values
-from ._private import is_dtensor, unobserved
+from .._torch_private import BUFFERS, PARAMETERS, has_values, is_dtensor, unobserved
 
 Value: TypeAlias = Tensor | Deferred
 

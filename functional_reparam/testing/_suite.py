@@ -84,7 +84,7 @@ def check_transform(
     Raises:
         AssertionError: With one line for each check that failed.
 
-    Example:
+    Examples:
         >>> fr.testing.check_transform(
         ...     torch.tril,
         ...     nn.Linear(3, 3),

@@ -25,7 +25,7 @@ class PositiveDefinite(MatrixTransform):
         min_eigenvalue: Every eigenvalue is greater than this.
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 3), {"weight": fr.PositiveDefinite()}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> bool(torch.linalg.eigvalsh(weight).min() > 0)
@@ -90,7 +90,7 @@ class PositiveSemidefinite(MatrixTransform):
         rank: The largest rank that the weight can have, or None for any.
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> transforms = {"weight": fr.PositiveSemidefinite(rank=2)}
         >>> fr.init(nn.Linear(5, 5), transforms)[0]["weight"].shape
         torch.Size([5, 2])

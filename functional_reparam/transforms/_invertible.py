@@ -21,7 +21,7 @@ class Invertible(MatrixTransform):
     Attributes:
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 3), {"weight": fr.Invertible()}
         >>> _ = nn.init.ones_(layer.weight)
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
@@ -67,7 +67,7 @@ class DeterminantOne(Invertible):
     Attributes:
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 3), {"weight": fr.DeterminantOne()}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> round(torch.linalg.det(weight).item(), 3)

@@ -95,7 +95,7 @@ class LoRA(_Factors):
         alpha: The numerator of `s`, by default the rank.
         rank_stabilized: Use `s = alpha / √rank` (Kalajdzievski 2023).
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(6, 4).requires_grad_(False)
         >>> params, buffers = fr.init(layer, {"weight": fr.LoRA(2, alpha=4)})
         >>> {key: tuple(value.shape) for key, value in params.items()}
@@ -128,7 +128,7 @@ class DoRA(_Factors):
         detach_norm: Treat `‖V‖` as a constant in derivatives, as the paper and peft do. False
             gives the exact derivative.
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(6, 4).requires_grad_(False)
         >>> params, buffers = fr.init(layer, {"weight": fr.DoRA(2)})
         >>> list(params)
@@ -193,7 +193,7 @@ class IA3(Transform):
         dim: `"out"` as the paper has it for keys and values, or `"in"` as for the last layer of a
             feed-forward block.
 
-    Example:
+    Examples:
         >>> layer = nn.Linear(3, 2).requires_grad_(False)
         >>> params, buffers = fr.init(layer, {"weight": fr.IA3("in")}, requires_grad=False)
         >>> params

@@ -21,7 +21,7 @@ class LowRank(MatrixTransform):
         rank: The largest rank that the weight can have.
         batched: See `Orthogonal`. A convolution's kernel counts as part of its input.
 
-    Example:
+    Examples:
         >>> params, _ = fr.init(nn.Linear(6, 4, bias=False), {"weight": fr.LowRank(2)})
         >>> {key: tuple(value.shape) for key, value in params.items()}
         {'weight_left': (4, 2), 'weight_right': (2, 6)}

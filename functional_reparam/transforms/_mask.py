@@ -23,7 +23,7 @@ class Mask(Transform):
     Attributes:
         real: Start with a mask of ones in the weight's dtype, which `init(trainable=...)` can name.
 
-    Example:
+    Examples:
         >>> params, buffers = fr.init(nn.Linear(2, 1), {"weight": fr.Mask()})
         >>> buffers
         {'weight_mask': tensor([[True, True]])}
@@ -84,7 +84,7 @@ class Dropout(Transform):
     Attributes:
         p: The probability that an entry is dropped.
 
-    Example:
+    Examples:
         >>> gru, transforms = nn.GRU(4, 8), {"weight_hh_l0": fr.Dropout(0.5)}
         >>> net = fr.reparametrize(gru, fr.init(gru, transforms), transforms)
         >>> output, state = net(torch.ones(3, 4))

@@ -24,7 +24,7 @@ class WeightNorm(Transform):
         dim: The dimension that is kept: the layer's output by default, or None for one norm over
             the whole tensor.
 
-    Example:
+    Examples:
         >>> params, _ = fr.init(nn.Linear(3, 2), {"weight": fr.WeightNorm()})
         >>> params["weight_magnitude"].shape
         torch.Size([2, 1])
@@ -81,7 +81,7 @@ class Sphere(Transform):
             the whole tensor. By default a vector is one point of the sphere.
         radius: The norm of every slice.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 2), {"weight": fr.Sphere()}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> torch.allclose(weight.norm(dim=1), torch.ones(2))

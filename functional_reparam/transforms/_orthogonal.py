@@ -31,7 +31,7 @@ class Orthogonal(MatrixTransform):
         batched: Whether the last two of three or more dimensions are the matrices. By default they
             are, except that a convolution is one matrix with a row for each output channel.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(2, 5), {"weight": fr.Orthogonal(map="cayley")}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> torch.allclose(weight.T @ weight, torch.eye(2), atol=1e-6)

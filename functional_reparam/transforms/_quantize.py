@@ -46,7 +46,7 @@ class Quantize(Transform):
             `<tensor>_zero_point`, both (channels, groups). They are trainable when `X` is, with
             the derivatives of Esser et al. 2020: an entry that is clamped has none in `X`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(4, 1, bias=False), {"weight": fr.Quantize(3)}
         >>> originals = {"weight": torch.tensor([[3.0, -1.2, 0.4, 1.7]])}
         >>> fr.derive(layer, originals, transforms)["weight"]

@@ -87,7 +87,7 @@ class BoundedSingularValues(_Decomposed):
         map: See `Orthogonal`.
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(4, 3), {"weight": fr.BoundedSingularValues(0.9, 1.1)}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> all(0.9 <= value <= 1.1 for value in torch.linalg.svdvals(weight))
@@ -135,7 +135,7 @@ class FixedRank(_Decomposed):
         map: See `Orthogonal`.
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(6, 4), {"weight": fr.FixedRank(2)}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> int(torch.linalg.matrix_rank(weight))

@@ -37,7 +37,7 @@ class SpectralNorm(Transform):
         exact: Compute `σ` by a decomposition at every call, with no state and the true derivatives
             up to third order. Where `σ` is repeated it has none, and one of its vectors is used.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(5, 3), {"weight": fr.SpectralNorm()}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> round(torch.linalg.matrix_norm(weight, 2).item(), 4)

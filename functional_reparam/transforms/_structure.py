@@ -35,7 +35,7 @@ class Symmetric(_Mirrored):
     Attributes:
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 3), {"weight": fr.Symmetric()}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> torch.equal(weight, weight.T)
@@ -52,7 +52,7 @@ class Skew(_Mirrored):
     Attributes:
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 3), {"weight": fr.Skew()}
         >>> weight = fr.derive(layer, fr.init(layer, transforms), transforms)["weight"]
         >>> torch.equal(weight, -weight.T)
@@ -73,7 +73,7 @@ class Triangular(MatrixTransform):
         diagonal: `"free"`, or fixed at `"zero"` or at `"unit"`.
         batched: See `Orthogonal`.
 
-    Example:
+    Examples:
         >>> layer, transforms = nn.Linear(3, 3), {"weight": fr.Triangular(diagonal="unit")}
         >>> fr.derive(layer, fr.init(layer, transforms), transforms)["weight"][0].tolist()
         [1.0, 0.0, 0.0]

@@ -46,7 +46,7 @@ def builtin(name):
     [([], [])]
     + [([n], []) for n in _compact._ENTRYWISE]
     + [([], [n]) for n in _compact._SIGN_BLIND],
-    ids=str,
+    ids=lambda chain: repr(chain).partition(" of type")[0],
 )
 def test_values_are_dropped_and_outputs_and_gradients_stay(tmp_path, monkeypatch, before, after):
     monkeypatch.setattr(_entries, "PIECE", 7)
@@ -83,7 +83,7 @@ class Unmask(fr.Mask):
         fr.Mask(real=True),
         Unmask(),
     ],
-    ids=repr,
+    ids=lambda chain: repr(chain).partition(" of type")[0],
 )
 def test_values_that_may_matter_stay(tmp_path, chain):
     _, params, buffers, transforms = pruned(chain)

@@ -93,6 +93,19 @@ def test_sparse_lora(quick):
     assert in_peft == tuned and error < 1e-4
 
 
+def test_prune_distilgpt2(run, tmp_path):
+    text = "Ünïcode, saved by Notepad.\r\n" * 40
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (tmp_path / encoding).write_bytes(text.encode(encoding))
+    printed = run("prune_distilgpt2", "--quick", "--text", "utf-8")
+    rows = [line.rsplit(maxsplit=2) for line in printed.splitlines()[1:]]
+    assert [sparsity for _, sparsity, _ in rows] == ["0%", "50%", "50%", "50%", "50%"]
+    # A random model over bytes guesses about uniformly.
+    assert all(200 < float(perplexity) < 320 for _, _, perplexity in rows)
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert run("prune_distilgpt2", "--quick", "--text", encoding) == printed
+
+
 def test_spectral_gan(quick):
     printed = quick("spectral_gan")
     lowest, highest, _ = printed.after("spectral norms over all steps:")

@@ -147,7 +147,7 @@ WRONG = [
     ("degenerate", lambda x: x / x.norm(), {}, "NaN or infinity"),
     ("degenerate", lambda x: x * x.square().sum().sqrt(), {}, "zeros gives a gradient that is not"),
     ("degenerate", lambda x: x * torch.linalg.svdvals(x)[0], {}, "a second derivative that is not"),
-    ("purity", lambda x: x.mul_(2), {}, "changes 'weight' in place"),
+    ("purity", lambda x: x.data.mul_(2), {}, "changes 'weight' in place"),
     ("purity", lambda x: x * torch.rand_like(x), {}, "a second call"),
     ("purity", Remembering(), {}, "after an in-place step"),
     ("copies", lambda x: x, {}, "pickle"),

@@ -89,7 +89,9 @@ def test_contract(transform, layer, options):
 
 
 def test_the_cases_cover_the_catalogue():
-    assert {type(case.values[0]).__name__ for case in CASES} >= set(fr.transforms.__all__)
+    beside_their_definitions = {"LoRA", "DoRA", "IA3", "Quantize"}  # test_lora and test_quantize.
+    covered = {type(case.values[0]).__name__ for case in CASES} | beside_their_definitions
+    assert covered >= set(fr.transforms.__all__)
 
 
 @pytest.mark.parametrize("transform", [c.values[0] for c in CASES[:-1]], ids=repr)

@@ -188,3 +188,35 @@ def test_a_large_weight_in_every_mode_of_differentiation(link):
         return derive(params), once, first, second, summed, batched, mapped, tangent, functional
 
     assert_close(results(ours), results(by_hand))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_large_mask_compiled(backend):
+    layer, transforms = nn.Linear(256, 256, bias=False), {"weight": fr.Mask()}
+    params, _ = fr.init(layer, transforms)
+    masks, x = torch.rand(256, 3, 256) < 0.5, torch.randn(2, 256)
+
+    def ours(weight, mask):
+        originals = {"weight": weight, "weight_mask": mask}
+        return fr.reparametrize(layer, originals, transforms)(x).square().mean()
+
+    def by_hand(weight, mask):
+        return (x @ torch.where(mask, weight, 0).T).square().mean()
+
+    def results(loss, wrap):
+        value = wrap(loss)(params["weight"], masks[:, 0].T)
+        batched = wrap(vmap(grad(loss), (None, 1)))(params["weight"].detach(), masks)
+        return value, torch.autograd.grad(value, params["weight"]), batched
+
+    torch.compiler.reset()
+    compiled = results(ours, lambda f: torch.compile(f, fullgraph=True, backend=backend))
+    assert_close(compiled, results(by_hand, lambda f: f))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_large_mask_needs_no_operator_of_ours(strict):
+    layer, transforms = nn.Linear(256, 256), {"weight": fr.Mask()}
+    net = fr.as_module(layer, fr.init(layer, transforms), transforms)
+    graph = torch.export.export(net, (torch.ones(256),), strict=strict).graph
+    operators = [node.target for node in graph.nodes if node.op == "call_function"]
+    assert {operator.namespace for operator in operators} == {"aten"}

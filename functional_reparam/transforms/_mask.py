@@ -57,8 +57,27 @@ def _masked(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def _as_numbers(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return _from_bytes(mask, dtype)
+    is_large = type(mask) is Tensor and mask.device.type == "cpu" and mask.numel() >= _LARGE
+    if is_large and not torch.compiler.is_exporting():
+        return _from_bytes_unfused(mask, dtype)  # type: ignore[no-any-return]
+    return mask.to(dtype)
+
+
+def _from_bytes(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """On CPU torch converts bytes several times faster than it converts bools."""
-    return (mask if torch.compiler.is_compiling() else mask.view(torch.uint8)).to(dtype)
+    return mask.view(torch.uint8).to(dtype)
+
+
+# The compiler's own CPU kernels read bools ten times slower still, so it may not look inside this.
+_from_bytes_unfused = torch.library.custom_op(
+    "functional_reparam::mask_as_numbers", _from_bytes, mutates_args=()
+)
+_from_bytes_unfused.register_fake(lambda mask, dtype: mask.to(dtype))
+_from_bytes_unfused.register_vmap(
+    lambda info, dims, mask, dtype: (_from_bytes_unfused(mask, dtype), dims[0])
+)
 
 
 class _MaskInOneBuffer(torch.autograd.Function):
@@ -67,7 +86,7 @@ class _MaskInOneBuffer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, mask: Tensor) -> Tensor:
         ctx.save_for_backward(mask)
-        return _as_numbers(mask, x.dtype).mul_(x)
+        return _from_bytes(mask, x.dtype).mul_(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

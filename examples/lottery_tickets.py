@@ -23,8 +23,9 @@ parser.add_argument("--quick", action="store_true", help="a few seconds, to see 
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--plot", default="lottery_tickets.png", help="where the plot goes")
 args = parser.parse_args()
-SEEDS, ROUNDS, STEPS, RATE = (2, 4, 80, 1e-2) if args.quick else (5, 12, 1000, 1.2e-3)
-SPARSITIES = [1 - 0.012 ** (n / ROUNDS) for n in range(ROUNDS + 1)]  # From 0 to 98.8%.
+SEEDS, ROUNDS, STEPS, RATE = (2, 4, 80, 1e-2) if args.quick else (5, 20, 1000, 1.2e-3)
+# As in the paper, a round of the full run prunes a fifth of what is left. The last leaves 1.2%.
+SPARSITIES = [1 - 0.8 ** (20 * n / ROUNDS) for n in range(ROUNDS + 1)]
 ARMS = ["ticket", "re-initialised", "shuffled mask"]
 
 torch.manual_seed(args.seed)

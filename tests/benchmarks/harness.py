@@ -37,7 +37,7 @@ def times(sides, device, seconds):
     once = sum(_seconds(side, 1, device) for side in sides)
     repeats = max(1, round(0.1 / once))
     found = [[] for _ in sides]
-    for turn in range(max(5, round(seconds / (once * repeats)))):
+    for turn in range(max(9, round(seconds / (once * repeats)))):
         for offset in range(len(sides)):
             index = (turn + offset) % len(sides)
             found[index].append(_seconds(sides[index], repeats, device))

@@ -158,12 +158,13 @@ def ensemble(device):
         for layer in member[::2]:
             half_pruned(layer)
 
-    def loop(members):
-        tensors = [t for member in members for t in (*member.parameters(), *member.buffers())]
-        return training(lambda: torch.stack([member(x) for member in members]), tensors)
-
-    us = training(lambda: batched((params, masks)), (params | masks).values())
-    return us, loop(pruned), loop(models)
+    stored = [t for member in pruned for t in (*member.parameters(), *member.buffers())]
+    unmasked = vmap(lambda params: functional_call(model, params, x))
+    return (
+        training(lambda: batched((params, masks)), (params | masks).values()),
+        training(lambda: torch.stack([member(x) for member in pruned]), stored),
+        training(lambda: unmasked(params), params.values()),
+    )
 
 
 def inference(device):
@@ -194,38 +195,26 @@ def rows():
     masked = (fr.Mask(), half_pruned)
     normed = (fr.WeightNorm(), parametrizations.weight_norm)
     spectral = (fr.SpectralNorm(), parametrizations.spectral_norm)
-    compiled = p(torch.compile, fullgraph=True)
+    rotated = (fr.Orthogonal(map="cayley"), cayley)
+    compiled = p(step, wrap=p(torch.compile, fullgraph=True))
+    own = narrow_custom
     return {
         "masked step, narrow": ("torch prune", 1.0, p(step, narrow, *masked)),
-        "masked step, narrow, own class": ("torch prune", None, p(step, narrow_custom, *masked)),
         "masked step, wide": ("torch prune", 1.0, p(step, wide, *masked)),
         "weight-norm step, narrow": ("torch weight_norm", 1.0, p(step, narrow, *normed)),
-        "weight-norm step, narrow, own class": (
-            "torch weight_norm",
-            None,
-            p(step, narrow_custom, *normed),
-        ),
         "weight-norm step, wide": ("torch weight_norm", 1.05, p(step, wide, *normed)),
         "spectral-norm step, narrow": ("torch spectral_norm", 0.6, p(step, narrow, *spectral)),
-        "Cayley step, narrow": (
-            "torch orthogonal",
-            0.7,
-            lambda d: step(narrow, fr.Orthogonal(map="cayley"), cayley, d),
-        ),
+        "Cayley step, narrow": ("torch orthogonal", 0.7, p(step, narrow, *rotated)),
         "LoRA step, wide": ("peft", 1.0, p(lora_step, p(mlp, 6, 1024, 128))),
         "LoRA per-sample gradients, wide": ("peft", 1.0, lora_per_sample),
         "32 masked models in one vmap": ("a loop over torch prune", 0.25, ensemble),
         "materialised inference, batch 1": ("the plain module", 1.0, inference),
         "masked step, distilgpt2 size": ("torch prune", None, p(step, gpt2, *masked)),
         "LoRA step, distilgpt2 size": ("peft", None, p(lora_step, gpt2)),
-        "compiled masked step, narrow": (
-            "compiled torch prune",
-            None,
-            p(step, narrow, *masked, wrap=compiled),
-        ),
-        "compiled masked step, wide": (
-            "compiled torch prune",
-            None,
-            p(step, wide, *masked, wrap=compiled),
-        ),
+        "compiled masked step, narrow": ("torch prune", None, p(compiled, narrow, *masked)),
+        "compiled masked step, wide": ("torch prune", None, p(compiled, wide, *masked)),
+        "masked step, own class": ("torch prune", None, p(step, own, *masked)),
+        "weight-norm step, own class": ("torch weight_norm", None, p(step, own, *normed)),
+        "spectral-norm step, own class": ("torch spectral_norm", None, p(step, own, *spectral)),
+        "Cayley step, own class": ("torch orthogonal", None, p(step, own, *rotated)),
     }

@@ -1,7 +1,7 @@
 """Checks around a call, for mistakes that would otherwise give a wrong number in silence."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _torch_private as private
 from ._names import Survey, listing
 from ._protocol import Tensors
+from ._state import surely_differ
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
@@ -85,6 +86,46 @@ def refuse_new_buffers(survey: Survey, twins: list[Any]) -> None:
             if tensor is not None and path + attribute not in survey.aliases and not is_cache:
                 way_out = "Run the module once before fr.init, or mark a cache persistent=False."
                 raise RuntimeError(no_place(path + attribute, "creates the buffer", way_out))
+
+
+def refuse_half_kept(
+    survey: Survey, writers: dict[str, list[int]], before: Tensors, after: Tensors, kept: list[str]
+) -> None:
+    """Raise if one module changed a parameter, which is dropped, and a buffer, which is kept."""
+    buffer_of = {site[0]: key for key in kept for site in survey.slots[key].sites.values()}
+    for name, indices in writers.items():
+        keys = [buffer_of[index] for index in indices if index in buffer_of]
+        if keys and surely_differ(before[name], after[name]):
+            raise RuntimeError(
+                f"The forward writes the parameter {name!r} along with the buffer {keys[0]!r}, but "
+                "only buffers are state, so the next call would see half of the change. For an "
+                "initialisation from data, run the module once before fr.init. Otherwise make "
+                "that parameter a buffer."
+            )
+
+
+def without_late_state(
+    steps: Generator[Any, Any, Any], survey: Survey, twins: list[Any]
+) -> Generator[Any, Any, Any]:
+    """A generator's code runs after the call has returned its updates, so it may change none."""
+
+    def buffers() -> Tensors:
+        held = (twin.__dict__[private.BUFFERS] for twin in twins)
+        return {
+            path + attribute: tensor
+            for path, own in zip(survey.paths, held, strict=True)
+            for attribute, tensor in own.items()
+            if path + attribute in survey.aliases
+        }
+
+    before = {key: tensor.clone() for key, tensor in buffers().items()}
+    try:
+        return (yield from steps)
+    finally:
+        for key, tensor in buffers().items():
+            if surely_differ(before[key], tensor):
+                way_out = "Return a list in place of yielding, or call one step at a time."
+                raise RuntimeError(no_place(key, "is a generator that changes", way_out))
 
 
 def no_place(path: str, deed: str, way_out: str) -> str:

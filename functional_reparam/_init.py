@@ -1,5 +1,7 @@
 """Making the originals from a module's tensors."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +10,7 @@ from ._names import Patterns, as_patterns, listing, matches, suggest
 from ._norm_layers import statistics_of
 from ._plan import Plan, Transforms
 from ._protocol import Role, Tensors
-from ._torch_private import BUFFERS
+from ._torch_private import BUFFERS, has_values
 from ._tree import is_inexact
 
 
@@ -23,7 +25,7 @@ def init(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Make fresh originals that derive to the module's weights, as `(params, buffers)`.
 
-    A weight that satisfies its transforms is reproduced, and any other is projected. Every
+    Each link reproduces a weight that satisfies it, and projects any other. Every
     forward and inverse runs once, so mistakes surface here. What is frozen or a buffer in the
     module lands in `buffers`, except that an adapter's factors are always trainable.
 
@@ -48,6 +50,7 @@ def init(
             f"The module has {listing(meta)} on the meta device, with no values to start from. "
             "Call fr.init before fr.skeleton, or load the weights first."
         )
+    _warn_of_shared_memory(plan)
     statistics = statistics_of(plan.survey)
     tensors: Tensors = {}
     roles: dict[str, Role] = {}
@@ -83,6 +86,23 @@ def fresh(tensor: Tensor) -> Tensor:
     if tensor.layout == torch.strided and tensor.ndim < 4:
         return tensor.detach().clone(memory_format=torch.contiguous_format)
     return tensor.detach().clone()
+
+
+def _warn_of_shared_memory(plan: Plan) -> None:
+    first_at: dict[object, str] = {}
+    for name, slot in plan.survey.slots.items():
+        tensor = slot.tensor
+        if type(tensor) is not nn.Parameter or not (tensor.requires_grad or name in plan.chains):
+            continue
+        if tensor.layout == torch.strided and tensor.numel() and has_values(tensor):
+            first = first_at.setdefault((tensor.device, tensor.data_ptr()), name)
+            if first != name:
+                warnings.warn(
+                    f"{first!r} and {name!r} are two parameters on the same memory. Their "
+                    "originals are separate and will move apart. To tie them, use one Parameter, "
+                    "and transpose it inside forward if need be.",
+                    stacklevel=3,
+                )
 
 
 def _matching(patterns: tuple[str, ...], able: list[str], keys: list[str]) -> set[str]:

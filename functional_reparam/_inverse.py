@@ -9,12 +9,13 @@ from torch import Tensor
 from ._adapters import ModuleTransform
 from ._autocast import without_autocast
 from ._chain import Chain, Link, key_of
-from ._names import describe
+from ._names import describe, require_generator
 from ._protocol import Context, Tensors
 from ._state import differs
 from ._torch_private import any_in_batch, has_values, versions
 
-# The error, as a share of the largest entry, up to which a weight counts as reproduced.
+# The error up to which a weight counts as reproduced: in each entry as a share of the largest, and
+# half as much for the whole as a share of its norm, since an outlier would excuse all the rest.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 
@@ -38,6 +39,7 @@ def invert(
         The chain as it is now known to be stored, its tensors by key, and what they derive to.
         The tensors may share memory with the arguments.
     """
+    require_generator(generator)
     with torch.no_grad():
         arguments = (chain, weight.detach(), current or {}, fresh_from, generator)
         return without_autocast(weight.device.type, lambda: _invert(*arguments))
@@ -172,5 +174,11 @@ def reproduces(result: Tensor, weight: Tensor) -> bool:
     size = weight.abs().nan_to_num(0.0, 0.0).amax()
     # Maps such as exp reach zero only as the smallest normal number.
     floor = min(4 * torch.finfo(size.dtype).tiny, 1e-30)
-    close = (result - weight).abs() <= size * _TOLERANCE.get(size.dtype, 0.0) + floor
-    return not any_in_batch(~(close | (result == weight) | (result.isnan() & weight.isnan())))
+    tolerance = _TOLERANCE.get(size.dtype, 0.0)
+    same = (result == weight) | (result.isnan() & weight.isnan())
+    error = torch.where(same, 0, (result - weight).abs() - floor).clamp(min=0)
+    wide = torch.promote_types(size.dtype, torch.float32)
+    scaled = (t.to(wide) / (size + (size == 0)) for t in (error, weight.abs().nan_to_num(0.0, 0.0)))
+    missed, whole = (t.square().sum() for t in scaled)
+    is_close = (error.amax() <= size * tolerance) & (missed <= whole * (tolerance / 2) ** 2)
+    return not any_in_batch(~is_close)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
@@ -194,7 +195,8 @@ def select(
         exclude: Globs to leave out.
 
     Raises:
-        ValueError: When one of the patterns matches nothing.
+        ValueError: When one of the patterns matches nothing, or `exclude` has a name without
+            wildcards that is not a tensor's.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 2))
@@ -221,6 +223,7 @@ def select(
                 f"{pattern!r} matches no parameter of {survey.title}{among}."
                 + (suggest(pattern, names) or known)
             )
+    _refuse_misspelt(survey, unwanted)
     selected = []
     for slot, group in zip(survey.slots.values(), candidates, strict=True):
         if not any(matches(name, unwanted) for name in slot.sites):
@@ -228,3 +231,24 @@ def select(
     if not selected:
         raise ValueError(f"patterns={wanted} with exclude={unwanted} matches no parameter.")
     return selected
+
+
+def _refuse_misspelt(survey: Survey, excluded: tuple[str, ...]) -> None:
+    """A glob may fit other models only, but not stop at a submodule, and a name must exist."""
+    for pattern in excluded:
+        if any(matches(name, [pattern]) for name in survey.aliases):
+            continue
+        problem = f"exclude={pattern!r} matches no tensor of {survey.title}."
+        if any(matches(name, [f"{pattern}.*"]) for name in survey.aliases):
+            raise ValueError(f"{problem} For all that a submodule holds, write '{pattern}.*'.")
+        if not any(character in pattern for character in "*?["):
+            raise ValueError(problem + suggest(pattern, survey.aliases))
+
+
+def require_generator(generator: object) -> None:
+    """Refuse a `generator=` that is neither a generator nor None."""
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(
+            f"generator must be a torch.Generator or None, not {describe(generator)}. For a seed, "
+            "pass torch.Generator().manual_seed(seed)."
+        )

@@ -11,8 +11,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from . import _torch_private as private
+from ._collectors import Collectors
 from ._names import Survey
-from ._references import ATOMS, Rebinder, References, fill, objects_in
+from ._rebuilding import Rebinder, fill
+from ._references import ATOMS, References, objects_in
 from ._sealed import is_stock
 from ._torch_private import BOOKKEEPING, HOOKS
 
@@ -29,7 +31,7 @@ _REBOUND_HOOKS = [key for key in HOOKS if key not in private.BACKWARD_HOOKS]
 
 def rebind(
     survey: Survey, twins: list[Any], tensors: Mapping[str, Any], lasting: bool
-) -> Rebinder | None:
+) -> Collectors | None:
     """Give the copies their own containers, and point their references at the copied tree."""
     search = Search(survey)
     if not search.attributes and not search.forwards:
@@ -53,7 +55,10 @@ def rebind(
         if search.references.leads_back(function):
             twin = twins[index]
             twin.__dict__["forward"] = MethodType(rebinder(function), twin)
-    return rebinder
+    if lasting or not search.references.leading:
+        return None
+    rebinder.collectors.begin(twins, survey.modules)
+    return rebinder.collectors
 
 
 class Search:

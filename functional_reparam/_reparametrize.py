@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._names import Survey, describe, suggest
+from ._names import Survey, describe, require_generator, suggest
 from ._plan import Originals, Plan, Transforms, flatten
 from ._protocol import Tensors
 from ._recall import bind_again, check_early
@@ -62,6 +62,7 @@ def reparametrize(
         raise ValueError(f"method={method!r} is not a method of {type(module).__name__}.{hint}")
     if training is not None and not isinstance(training, bool):
         raise TypeError(f"training must be True, False or None, not {describe(training)}.")
+    require_generator(generator)
     options = Options(method, training, generator, return_updates, strict)
     return Reparametrized(module, originals, transforms, options)
 

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from . import _torch_private as private
+from ._collectors import Collectors
 from ._names import Survey, holder
 from ._rebinding import rebind
 from ._rebinding_traced import rebind_traced
-from ._references import Rebinder
 from ._torch_private import BUFFERS, CHILDREN, HOOKS, NON_PERSISTENT, PARAMETERS
 
 
@@ -43,8 +43,7 @@ class Replica:
         lasting: bool = False,
         sealed: bool = False,
     ) -> None:
-        self._survey = survey
-        self._rebinder: Rebinder | None = None
+        self._collectors: Collectors | None = None
         self.modules = _copies(survey, training, sealed)
         for name, slot in survey.slots.items():
             for index, kind, attribute in slot.sites.values():
@@ -54,7 +53,7 @@ class Replica:
         if torch.compiler.is_dynamo_compiling():
             rebind_traced(survey, self.modules, tensors)
         else:
-            self._rebinder = rebind(survey, self.modules, tensors, lasting)
+            self._collectors = rebind(survey, self.modules, tensors, lasting)
         for module, twin in zip(survey.modules, self.modules, strict=True):
             if isinstance(module, nn.RNNBase):
                 _refresh_rnn(twin, lasting)
@@ -64,9 +63,10 @@ class Replica:
 
     def finish(self) -> None:
         """Hand what the call collected to the user's own collectors."""
-        if self._rebinder is not None:
-            pairs = zip(self.modules, self._survey.modules, strict=True)
-            self._rebinder.write_back({id(twin): module for twin, module in pairs})
+        if self._collectors is not None:
+            self._collectors.pass_on()
+            if torch.is_grad_enabled():
+                self._collectors.keep_passing_on()
 
 
 def _copies(survey: Survey, training: bool | None, sealed: bool) -> list[Any]:

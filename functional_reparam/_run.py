@@ -1,8 +1,9 @@
 """One call: originals, then derived weights, then a replica, then output and updates."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ._plan import Plan
 from ._protocol import Tensors
 from ._replica import Replica
 from ._sealed import is_sealed
-from ._state import changed, differs
+from ._state import changed, surely_differ
 from ._torch_private import BUFFERS
 from ._writes import written_parameters, written_while_tracing
 
@@ -49,39 +50,47 @@ def run(
     versions = private.versions(tensors.values()) if eager else []
 
     sealed = eager and prepare is None and options.method is None and is_sealed(survey)
-    written = _written(survey, sealed)
+    written = _written(survey, options.method, sealed)
     derived = _derive(plan, tensors, options, written, sealed)
+    unwritten = {name: derived.weights[name] for name in written}
     for name in written:
-        derived.weights[name] = _writable(derived.weights[name], (args, kwargs))
+        derived.weights[name] = _writable(unwritten[name], (args, kwargs))
     replica, buffers, statistics = _seat(plan, derived, options.training, sealed)
     if prepare is not None:
         prepare(replica.modules)
 
     first_node = private.next_node_number() if eager else 0
-    output = _call(survey, replica.modules[0], buffers, options.method, args, kwargs)
-    if eager:
+    try:
+        output = _call(survey, replica.modules[0], buffers, options.method, args, kwargs)
+    finally:
         replica.finish()
+    if eager:
         guards.refuse_written(tensors, versions)
         if torch.is_grad_enabled() and not sealed:
             guards.refuse_escaped(survey, tensors, (args, kwargs), output, first_node)
+        if isinstance(output, GeneratorType):
+            output = guards.without_late_state(output, survey, replica.modules)
 
     if not sealed:
         guards.refuse_new_buffers(survey, replica.modules)
     after = _buffers_after(plan, derived, buffers)
     certain = [key for key in derived.state if key not in derived.unsure] + list(statistics)
     updates = changed(tensors, derived.state | after, set(certain), options.return_updates)
+    if eager and written:
+        kept = [key for key in updates if key in after and key not in certain]
+        guards.refuse_half_kept(survey, written, unwritten, derived.weights, kept)
     # A recomputed checkpoint writes the replica's buffers once more.
     return output, {key: new.clone() if key in after else new for key, new in updates.items()}
 
 
-def _written(survey: Survey, sealed: bool) -> set[str]:
+def _written(survey: Survey, method: str | None, sealed: bool) -> dict[str, list[int]]:
     if torch.compiler.is_dynamo_compiling():
-        return set(written_while_tracing(survey.modules[0]))
-    return written_parameters(survey, sealed)
+        return {name: [] for name in written_while_tracing(survey.modules[0], method)}
+    return written_parameters(survey, method, sealed)
 
 
 def _derive(
-    plan: Plan, tensors: Tensors, options: Options, written: set[str], sealed: bool
+    plan: Plan, tensors: Tensors, options: Options, written: Container[str], sealed: bool
 ) -> Derived:
     generator = options.generator
     redraws = generator is not None and not torch.compiler.is_compiling() and private.in_backward()
@@ -173,16 +182,12 @@ def _buffers_after(plan: Plan, derived: Derived, buffers: Tensors) -> Tensors:
         name = survey.aliases[path].name
         if not isinstance(new, Tensor):
             raise RuntimeError(guards.no_place(path, "removes the buffer", "Keep it a tensor."))
-        if name in after and new is not after[name] and _surely_differ(after[name], new):
+        if name in after and new is not after[name] and surely_differ(after[name], new):
             raise RuntimeError(guards.no_place(path, "unties the buffer", "Write it in place."))
         if name not in plan.chains or not plan.chains[name].links:
             after[name] = new
-        elif _surely_differ(derived.weights[name], new):
+        elif surely_differ(derived.weights[name], new):
             raise RuntimeError(
                 guards.no_place(path, "writes the derived buffer", "Drop its transform.")
             )
     return after
-
-
-def _surely_differ(one: Tensor, other: Tensor) -> bool:
-    return one.shape != other.shape or (private.has_values(other) and differs(one, other))

@@ -51,6 +51,11 @@ def differs(old: Tensor, new: Tensor) -> bool:
     return private.any_in_batch(_unequal(old, new))
 
 
+def surely_differ(one: Tensor, other: Tensor) -> bool:
+    """`differs` for any two shapes, and False where the values cannot be read."""
+    return one.shape != other.shape or (private.has_values(other) and differs(one, other))
+
+
 def _unequal(old: Tensor, new: Tensor) -> Tensor:
     return (old != new) & ((old == old) | (new == new))
 

@@ -34,8 +34,9 @@ HOOKS = tuple(key for key, value in vars(nn.Module()).items() if type(value) is 
 RNN_WEIGHTS = "_flat_weights"
 RNN_WEIGHT_REFS = "_flat_weight_refs"
 RNN_NAMES = "_flat_weights_names"
-# The base class that BatchNorm, InstanceNorm and SyncBatchNorm share.
+# The base class that BatchNorm, InstanceNorm and SyncBatchNorm share, and that of the batch norms.
 NORM_LAYER = nn.modules.batchnorm._NormBase
+BATCH_NORM = nn.modules.batchnorm._BatchNorm
 # The kernels under pack_padded_sequence and pad_packed_sequence, and the test with which
 # TransformerEncoder chooses nested tensors. None of them has a rule for vmap.
 PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence

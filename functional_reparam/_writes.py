@@ -9,9 +9,9 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -24,29 +24,33 @@ _FUNCTIONS = (FunctionType, MethodType, functools.partial)
 _ALL = frozenset({"parameters", "named_parameters"})
 
 
-def written_parameters(survey: Survey, sealed: bool = False) -> set[str]:
-    """The first names of the parameters that the module may write."""
-    written: set[str] = set()
-    if sealed and not any(issubclass(cls, _EMBEDDINGS) for cls in set(map(type, survey.modules))):
+def written_parameters(
+    survey: Survey, method: str | None = None, sealed: bool = False
+) -> dict[str, list[int]]:
+    """The parameters that a call may write, by first name, each with its writers' indices."""
+    written: dict[str, list[int]] = {}
+    classes = frozenset(map(type, survey.modules))
+    if sealed and not any(issubclass(cls, _EMBEDDINGS) for cls in classes):
         return written
-    for module in survey.modules:
-        names = _names_written(module)
+    elsewhere = _written_from_outside(classes, method)
+    for index, module in enumerate(survey.modules):
+        names = _names_written(module) | elsewhere[type(module)]
         if names:
             inside = {survey.index_of[id(child)] for child in module.modules()}
-            written |= {
-                slot.name
-                for slot in survey.slots.values()
-                for owner, kind, attribute in slot.sites.values()
-                if owner in inside and kind != private.BUFFERS
-                if attribute in names or not _ALL.isdisjoint(names)
-            }
+            for slot in survey.slots.values():
+                if any(
+                    attribute in names or not _ALL.isdisjoint(names)
+                    for owner, kind, attribute in slot.sites.values()
+                    if owner in inside and kind != private.BUFFERS
+                ):
+                    written.setdefault(slot.name, []).append(index)
     return written
 
 
 @private.constant_while_tracing
-def written_while_tracing(module: nn.Module) -> tuple[str, ...]:
+def written_while_tracing(module: nn.Module, method: str | None) -> tuple[str, ...]:
     """`written_parameters`, run outside dynamo's trace."""
-    return tuple(sorted(written_parameters(Survey(module))))
+    return tuple(sorted(written_parameters(Survey(module), method)))
 
 
 def _names_written(module: nn.Module) -> frozenset[str]:
@@ -65,49 +69,75 @@ def _names_written(module: nn.Module) -> frozenset[str]:
             *state[private.FORWARD_HOOKS].values(),
         ]
     for function in functions:
-        names |= _written_by(function)[0]
+        names |= _reading_of(function).written
     return names
 
 
 @functools.lru_cache(maxsize=1024)
 def _written_by_class(cls: type) -> frozenset[str]:
     """What `forward` writes, with the methods that it mentions."""
-    methods = [vars(base) for base in cls.__mro__[:-1] if not is_stock(base)]
-    written: frozenset[str] = frozenset()
-    pending, seen = ["forward"], {"forward"}
-    while pending:
-        name = pending.pop()
-        for function in (scope[name] for scope in methods if name in scope):
-            names, mentioned = _written_by(function)
-            written |= names
-            pending += mentioned - seen
-            seen |= mentioned
+    return frozenset().union(*(found.written for _, found in _reached([cls], ["forward"])))
+
+
+@functools.lru_cache(maxsize=256)
+def _written_from_outside(classes: frozenset[type], method: str | None) -> dict[type, set[str]]:
+    """What each class writes through `.data`, in any method that the call mentions.
+
+    Other writes in these methods are reported after the call. Guessing them would copy a whole
+    model for `generate`, which runs under `no_grad`.
+    """
+    written: dict[type, set[str]] = {cls: set() for cls in classes}
+    for cls, found in _reached(classes, ["forward", *(method or "").split(".")]):
+        written[cls] |= found.through_data
     return written
 
 
-def _written_by(function: Any) -> tuple[frozenset[str], frozenset[str]]:
-    """The attribute names that a callable may write, and all that it mentions."""
+class _Reading(NamedTuple):
+    """The attribute names in one function's code."""
+
+    written: frozenset[str] = frozenset()
+    through_data: frozenset[str] = frozenset()
+    mentioned: frozenset[str] = frozenset()
+
+
+def _reached(classes: Iterable[type], pending: list[str]) -> Iterator[tuple[type, _Reading]]:
+    """The methods with these names, and those that they mention in turn."""
+    scopes = [(c, vars(base)) for c in classes for base in c.__mro__[:-1] if not is_stock(base)]
+    seen = {*pending, "__init__"}
+    while pending:
+        name = pending.pop()
+        for cls, scope in scopes:
+            if name in scope:
+                found = _reading_of(scope[name])
+                yield cls, found
+                pending += found.mentioned - seen
+                seen |= found.mentioned
+
+
+def _reading_of(function: Any) -> _Reading:
     while isinstance(function, functools.partial):
         function = function.func
     function = getattr(function, "__func__", function)
     if not isinstance(function, FunctionType):
         function = getattr(type(function), "__call__", None)  # noqa: B004
         if not isinstance(function, FunctionType):
-            return frozenset(), frozenset()
+            return _Reading()
     decorated = function.__code__.co_name == "decorate_context"  # As by @torch.no_grad().
     code = getattr(inspect.unwrap(function), "__code__", function.__code__)
     return _read(code, decorated)
 
 
 @functools.lru_cache(maxsize=4096)
-def _read(code: CodeType, no_grad: bool) -> tuple[frozenset[str], frozenset[str]]:
-    steps = list(_instructions(code))
-    mentioned = frozenset(step.argval for step in steps if step.opcode in dis.hasname)
-    if no_grad or "no_grad" in mentioned:
-        return mentioned, mentioned
-    names = [step.argval if step.opcode in dis.hasname else "" for step in steps]
-    written = {before for before, after in itertools.pairwise(names) if _opens_a_write(after)}
-    return frozenset(written - {""}) | (mentioned & _ALL if written else frozenset()), mentioned
+def _read(code: CodeType, no_grad: bool) -> _Reading:
+    names = [step.argval if step.opcode in dis.hasname else "" for step in _instructions(code)]
+    mentioned = frozenset(names) - {""}
+
+    def followed_by(test: Callable[[str], bool]) -> frozenset[str]:
+        found = {before for before, after in itertools.pairwise(names) if test(after)}
+        return frozenset(found - {""}) | (mentioned & _ALL if found else frozenset())
+
+    written = mentioned if no_grad or "no_grad" in mentioned else followed_by(_opens_a_write)
+    return _Reading(written, followed_by("data".__eq__), mentioned)
 
 
 def _opens_a_write(name: str) -> bool:

@@ -62,3 +62,14 @@ def test_assign_refuses_to_cut_a_torch_func_gradient():
     params, _ = fr.init(layer, {})
     with pytest.raises(RuntimeError, match="differentiating"):
         grad(lambda b: fr.assign(layer, params, {}, {"bias": b})["bias"].sum())(torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_one_large_entry_does_not_excuse_the_rest(dtype):
+    layer, transforms = nn.Linear(64, 64, dtype=dtype), {"weight": fr.Mask()}
+    params, buffers = fr.init(layer, transforms)
+    buffers["weight_mask"][1:] = False
+    weight = torch.full((64, 64), {torch.float32: 1e-5}.get(dtype, 3e-3), dtype=dtype)
+    weight[0, 0] = 1
+    with pytest.raises(ValueError, match="cannot reach"):
+        fr.assign(layer, (params, buffers), transforms, {"weight": weight})

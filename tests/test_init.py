@@ -180,3 +180,18 @@ def test_a_subclass_with_its_own_forward_loses_the_parents_fast_paths():
             return x * x.sum()
 
     assert (fr.Mask.stackable, Doubled.stackable) == (True, False)
+
+
+def test_two_parameters_on_the_same_memory_draw_a_warning():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight = nn.Parameter(model[0].weight.T)
+    with pytest.warns(UserWarning, match=r"'0\.weight' and '1\.weight'.*same memory"):
+        fr.init(model, {})
+
+
+def test_a_seed_in_place_of_a_generator():
+    layer, transforms = nn.Linear(4, 4), {"weight": fr.LoRA(2)}
+    with pytest.raises(TypeError, match="manual_seed"):
+        fr.init(layer, transforms, generator=0)
+    with pytest.raises(TypeError, match="manual_seed"):
+        fr.reparametrize(layer, fr.init(layer, transforms), transforms, generator=0)

@@ -32,7 +32,9 @@ def test_select_names_a_tie_once_by_the_alias_that_matches(model):
 
 
 def test_excluding_one_alias_excludes_the_tie(model):
-    assert fr.select(model, "*.weight", exclude=["head.*", "*.1.*"]) == ["body.0.weight"]
+    assert fr.select(model, "*.weight", exclude=["head.*", "*.1.*", "*absent*"]) == [
+        "body.0.weight"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -42,6 +44,9 @@ def test_excluding_one_alias_excludes_the_tie(model):
         ({"patterns": ["*.weight", "*running_mean"]}, "running_mean"),
         ({"types": nn.Conv2d}, "Conv2d"),
         ({"exclude": "*"}, "exclude"),
+        ({"exclude": "head"}, r"write 'head\.\*'"),
+        ({"exclude": "*.1"}, r"write '\*\.1\.\*'"),
+        ({"exclude": "head.wieght"}, "Did you mean 'head.weight'"),
     ],
 )
 def test_select_raises_when_nothing_matches(model, options, message):

@@ -205,6 +205,63 @@ def test_collectors_stay_the_users_own():
     assert (recorder.model, recorder.layers) == (case.module, [case.module[0], case.module[2]])
 
 
+class Stop(Exception):
+    pass
+
+
+class Catcher:
+    """Holds the model, and collects from a hook on a tensor or just before it stops the forward."""
+
+    def __init__(self, model, stops):
+        self.model, self.stops, self.gone = model, stops, None
+        model[0].register_forward_hook(self.on_forward)
+
+    def on_forward(self, layer, args, output):
+        self.output = output.detach()
+        del self.gone
+        if self.stops:
+            raise Stop
+        output.register_hook(lambda gradient: setattr(self, "gradient", gradient))
+
+
+def test_a_collector_gets_what_is_stored_in_backward():
+    case = Pruned(mlp)
+    ours, plain = Catcher(case.module, False), Catcher(case.plain, False)
+    case.net()(X).sum().backward()
+    case.plain(X).sum().backward()
+    assert_close(ours.gradient, plain.gradient)
+    assert (type(ours), vars(ours).keys(), ours.model) == (Catcher, vars(plain).keys(), case.module)
+
+
+def test_a_collector_gets_what_is_stored_before_an_exception():
+    case = Pruned(mlp)
+    catcher = Catcher(case.module, True)
+    with pytest.raises(Stop):
+        case.net()(X)
+    assert_close(catcher.output, case.plain[0](X))
+
+
+def test_globals_cells_and_slots_that_a_hook_assigns():
+    class Last:
+        __slots__ = ("layer", "output")
+
+    case, last = Pruned(mlp), Last()
+    scope, latest = {"model": case.module, "untouched": 0}, case.module[0]
+    exec("def hook(m, args, out):\n global kept\n kept = out + model[0].weight.sum()", scope)
+    last.layer = latest
+
+    def hook(layer, args, output):
+        nonlocal latest
+        latest, last.output = layer, output
+
+    case.module[2].register_forward_hook(scope["hook"])
+    case.module[2].register_forward_hook(hook)
+    case.net()(X)
+    assert_close(scope["kept"], case.plain(X) + case.plain[0].weight.sum())
+    assert_close(last.output, case.plain(X))
+    assert (scope["model"], latest, last.layer) == (case.module, case.module[2], case.module[0])
+
+
 class Busy(nn.Module):
     """Changes its own containers and hooks as it runs."""
 

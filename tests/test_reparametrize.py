@@ -265,6 +265,25 @@ def test_a_forward_that_writes_a_parameter_writes_a_copy(build):
     assert_close(case.params, before, atol=0, rtol=0)
 
 
+class Head(nn.Linear):
+    def clipped(self, x):
+        self.weight.data.clamp_(-0.1, 0.1)
+        return self(x)
+
+
+class Parent(nn.Sequential):
+    def forward(self, x):
+        return self[0].clipped(x)
+
+
+@pytest.mark.parametrize("method", [None, "0.clipped"])
+def test_a_method_that_is_called_from_outside_writes_a_copy(method):
+    case, x = Pruned(lambda: (nn.Sequential if method else Parent)(Head(4, 4)), []), torch.ones(4)
+    before = fr.clone(case.params)
+    assert_close(case.net(method=method)(x), case.plain[0].clipped(x))
+    assert_close(case.params, before, atol=0, rtol=0)
+
+
 def test_a_write_that_was_not_foreseen_is_reported_with_its_way_out():
     class Hidden(nn.Linear):
         def forward(self, x):

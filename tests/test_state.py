@@ -161,3 +161,50 @@ def test_a_cache_may_be_made_during_the_call():
     model = Custom(lambda m, x: m.register_buffer("cache", x, persistent=False))
     fr.reparametrize(model, fr.init(model, {}), {})(torch.ones(4))
     assert not hasattr(model, "cache")
+
+
+class ActNorm(nn.Module):
+    """Sets a parameter from its first batch, and notes that in a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(2))
+        self.register_buffer("is_set", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.is_set:
+            self.shift.data.copy_(-x.mean(0))
+            self.is_set.fill_(True)
+        return x + self.shift
+
+
+def test_a_change_of_which_only_half_would_be_kept_is_refused():
+    model, x = ActNorm(), torch.randn(8, 2) + 5
+    with pytest.raises(RuntimeError, match=r"'shift' along with the buffer 'is_set'.*before fr"):
+        fr.reparametrize(model, fr.init(model, {}), {}, return_updates=True)(x)
+    model(x)
+    assert_close(fr.reparametrize(model, fr.init(model, {}), {})(x), x - x.mean(0))
+
+
+def test_a_generator_may_not_change_state():
+    class Stream(nn.Sequential):
+        def steps(self, xs):
+            yield from map(self, xs)
+
+    case, xs = Pruned(lambda: Stream(nn.Linear(4, 4), nn.BatchNorm1d(4))), torch.randn(2, 3, 4)
+    found = list(case.net(method="steps", training=False)(xs))
+    assert_close(found, list(case.plain.eval().steps(xs)))
+    with pytest.raises(RuntimeError, match=r"generator that changes '1\.running_mean'"):
+        list(case.net(method="steps", return_updates=True)(xs)[0])
+
+
+def test_an_ensemble_with_cumulative_statistics():
+    model, xs = nn.BatchNorm1d(4, momentum=None), torch.randn(3, 2, 5, 4)
+    params, buffers = fr.init(model, {})
+    buffers = fr.apply(lambda t: torch.stack([t, t]), buffers)
+    step = vmap(lambda b, x: fr.reparametrize(model, (params, b), {}, return_updates=True)(x))
+    for x in xs:
+        buffers |= step(buffers, x)[1]
+    assert_close(buffers["running_mean"], xs.mean((0, 2)))
+    with pytest.raises(RuntimeError, match="same num_batches_tracked"):
+        step(buffers | {"num_batches_tracked": torch.arange(2)}, xs[0])

@@ -7,6 +7,8 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import functional_reparam as fr
+from functional_reparam._names import Survey
+from functional_reparam._writes import written_parameters
 from tests.oracle import Pruned, score, snapshot
 
 TOKENS = torch.arange(3, 13).view(2, 5)
@@ -129,3 +131,9 @@ def test_a_materialised_model_saves_and_loads(tmp_path):
     folded.save_pretrained(tmp_path)
     loaded = hf.GPT2LMHeadModel.from_pretrained(tmp_path)
     assert_close(loaded(TOKENS).logits, case.plain(TOKENS).logits)
+
+
+@EACH
+@pytest.mark.parametrize("method", [None, "generate"])
+def test_no_parameter_is_copied_for_fear_of_a_write(family, method):
+    assert written_parameters(Survey(FAMILIES[family][0]()), method) == {}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch_private as private
-from .._names import Patterns, describe, listing
+from .._names import Patterns, describe, listing, require_generator
 from .._plan import Originals, Transforms
 from .._protocol import Context, Tensors
 from ..transforms._shared import widen
@@ -35,11 +35,7 @@ def magnitude_scores(
 
 def uniform(like: Tensor, generator: torch.Generator | None) -> Tensor:
     """Random scores in single precision, since half precision would mostly give ties."""
-    if generator is not None and not isinstance(generator, torch.Generator):
-        raise TypeError(
-            f"generator must be a torch.Generator or None, not {describe(generator)}. For a seed, "
-            "pass torch.Generator().manual_seed(seed)."
-        )
+    require_generator(generator)
     ctx = Context("", tuple(like.shape), generator=generator)
     return ctx.rand(ctx.shape, torch.empty((), dtype=torch.float32, device=like.device))
 

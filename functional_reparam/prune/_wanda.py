@@ -7,7 +7,7 @@ the sum of the squared inputs that the entry meets, whatever the layout, groups 
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, cast
 
@@ -123,6 +123,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.weights, self.sums = weights, sums
         self.uses = {id(w): _Use(w, name, lambda x: x) for name, w in weights.items()}
+        self.altered: dict[int, _Use] = {}
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -132,13 +133,34 @@ class _Watcher(TorchFunctionMode):
             with self:
                 return _OPENED[func](*args, **kwargs)
         result = func(*args, **kwargs)
+        if func in _PRODUCTS or func is functional.embedding:
+            self._refuse_altered(args[1:2] if func is functional.embedding else args)
         if func in _PRODUCTS:
             self._product(func, args, kwargs)
         elif func is functional.embedding and id(args[1]) in self.uses:
             self._add(self.uses[id(args[1])], lambda weight: weight[args[0]])
+        elif args and id(args[0]) in self.uses and _is_lookup(func, args):
+            self._add(self.uses[id(args[0])], lambda weight: func(weight, *args[1:], **kwargs))
         elif args and id(args[0]) in self.uses and (func in _VIEWS or func in _COPIES):
             self._follow(func, args, kwargs, result)
+        elif isinstance(result, Tensor):
+            self._note_altered(args[:1] if func in _VIEWS or func in _COPIES else args, result)
         return result
+
+    def _note_altered(self, args: Any, result: Tensor) -> None:
+        """Remember a tensor of a weight's size that is computed from it, such as its multiple."""
+        for argument in args:
+            source = self.uses.get(id(argument)) or self.altered.get(id(argument))
+            if source is not None and argument.ndim > 1 and result.numel() == argument.numel():
+                self.altered.setdefault(id(result), replace(source, tensor=result))
+
+    def _refuse_altered(self, args: Any) -> None:
+        for argument in args:
+            if id(argument) in self.altered and id(argument) not in self.uses:
+                raise ValueError(
+                    f"Wanda cannot score {self.altered[id(argument)].name!r}: the module computes "
+                    "with it before it enters a product. Leave it out with only=."
+                )
 
     def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         source, several = self.uses[id(args[0])], isinstance(result, (tuple, list))
@@ -185,7 +207,15 @@ class _Watcher(TorchFunctionMode):
         self.sums[use.name] = self.sums[use.name] + found if use.name in self.sums else found
 
 
+_SELECTS, _INDICES = _named("index_select", torch, Tensor), (torch.int32, torch.int64)
 _ROWWISE = {(functional.linear, (0, 1)), (torch.addmm, (0, 2))}
+
+
+def _is_lookup(func: Any, args: Any) -> bool:
+    """Whether rows of a matrix are picked by a tensor of indices, as an embedding's are."""
+    picks = func is Tensor.__getitem__ or (func in _SELECTS and args[1:2] == (0,))
+    index = args[-1]
+    return picks and args[0].ndim == 2 and isinstance(index, Tensor) and index.dtype in _INDICES
 
 
 def _square(value: Any, dtype: torch.dtype) -> Any:

@@ -60,7 +60,7 @@ def as_module(
         )
     plan, tensors = bind(module, originals, transforms)
     _refuse_unfit(plan)
-    survey, written = plan.survey, written_parameters(plan.survey)
+    survey, written = plan.survey, set(written_parameters(plan.survey))
     tensors, borrowed = take(plan, originals, tensors, written, frozen_as_parameters)
     markers = {name: torch.empty(0) for name, chain in plan.chains.items() if chain.links}
     twins = Replica(survey, tensors | markers, lasting=True).modules

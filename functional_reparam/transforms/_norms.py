@@ -41,8 +41,8 @@ class WeightNorm(Transform):
         if self.dim is None:
             return {"magnitude": Field(())}
         kept = resolve_dim(self.dim, ctx)
-        sizes = enumerate(ctx.shape, -len(ctx.shape))
-        return {"magnitude": Field(tuple([size if dim == kept else 1 for dim, size in sizes]))}
+        shape = [size if dim == kept else 1 for dim, size in enumerate(ctx.shape, -len(ctx.shape))]
+        return {"magnitude": Field((shape[0] * _groups(self.dim, ctx), *shape[1:]))}
 
     def init(self, weight: Tensor, ctx: Context) -> tuple[Tensor, Tensors]:
         x, own = self.right_inverse(weight, {}, ctx)
@@ -66,7 +66,7 @@ class WeightNorm(Transform):
                 return fused
         norm = or_one(_squared_norm(x, self.dim, ctx)).sqrt()
         magnitude = own["magnitude"].reshape(norm.shape)
-        return (x * (magnitude / norm)).to(x.dtype)
+        return (x * _spread(magnitude / norm, self.dim, ctx)).to(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -103,13 +103,14 @@ class Sphere(Transform):
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         kept = self._kept(ctx)
-        count = math.prod([ctx.shape[dim] for dim in _summed(kept, ctx)])
-        entry = self.radius / math.sqrt(max(count, 1))
-        return torch.where(_squared_norm(weight, kept, ctx) == 0, entry, weight), own
+        count = math.prod([ctx.shape[dim] for dim in _summed(kept, ctx)]) // _groups(kept, ctx)
+        is_zero = _spread(_squared_norm(weight, kept, ctx) == 0, kept, ctx)
+        return torch.where(is_zero, self.radius / math.sqrt(max(count, 1)), weight), own
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        scale = or_one(_squared_norm(x, self._kept(ctx), ctx)).rsqrt()
-        return (x * (scale * self.radius)).to(x.dtype)
+        kept = self._kept(ctx)
+        scale = or_one(_squared_norm(x, kept, ctx)).rsqrt()
+        return (x * _spread(scale * self.radius, kept, ctx)).to(x.dtype)
 
     def _kept(self, ctx: Context) -> Dim | None:
         return None if self.dim == "out" and len(ctx.shape) == 1 else self.dim
@@ -120,6 +121,22 @@ def _summed(dim: Dim | None, ctx: Context) -> list[int]:
     return [other for other in range(-len(ctx.shape), 0) if other != kept]
 
 
+def _groups(dim: Dim | None, ctx: Context) -> int:
+    """In a grouped transposed convolution, an index of dimension 1 is one output of each group."""
+    return ctx.layout.groups if dim == "out" and ctx.layout.out_dim == 1 else 1
+
+
 def _squared_norm(x: Tensor, dim: Dim | None, ctx: Context) -> Tensor:
-    dims = _summed(dim, ctx)
+    dims, groups = _summed(dim, ctx), _groups(dim, ctx)
+    if groups > 1:
+        grouped = torch.unflatten(squared(x), dims[0], (groups, -1))
+        return grouped.sum(dims, keepdim=True).squeeze(dims[0])
     return squared(x).sum(dims, keepdim=True) if dims else squared(x)
+
+
+def _spread(norms: Tensor, dim: Dim | None, ctx: Context) -> Tensor:
+    """From the shape that `_squared_norm` gives to one that broadcasts to the weight."""
+    groups = _groups(dim, ctx)
+    if groups == 1:
+        return norms
+    return norms.repeat_interleave(ctx.shape[0] // groups, -len(ctx.shape))

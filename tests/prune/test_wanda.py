@@ -97,6 +97,15 @@ def test_shared_layers_and_tied_weights_add_up():
     assert_close(wanda(masked(nn.Sequential(shared, shared, tied)), x), {"0.weight": expected})
 
 
+@pytest.mark.parametrize("lookup", [lambda w, ids: w[ids], lambda w, ids: w.index_select(0, ids)])
+def test_a_tied_lookup_that_is_spelt_as_indexing(lookup):
+    ids = torch.tensor([1, 1, 2])
+    layer = Custom(lambda x, w: functional.linear(lookup(w, ids), w))
+    weight = layer.weight.detach()
+    squares = weight[ids].square().sum(0) + ids.bincount(minlength=4)[:, None]
+    assert_close(wanda(masked(layer), torch.ones(1))["weight"], weight.abs() * squares.sqrt())
+
+
 def test_derived_weights_in_eval_mode_and_an_untouched_module():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
     transforms = dict.fromkeys(["0.weight", "3.weight"], (fr.Mask(), fr.LoRA(2)))
@@ -145,8 +154,9 @@ def test_refusals():
     with pytest.raises(ValueError, match=r"no inputs for 'spare\.weight'.*only="):
         wanda(masked(layer), x)
     assert list(wanda(masked(layer), x, only="weight")) == ["weight"]
-    with pytest.raises(ValueError, match="no inputs for 'weight'"):
-        wanda(masked(Custom(lambda x, w: x @ w.exp())), x)
+    for product in (lambda x, w: x @ w.exp(), lambda x, w: x @ w @ (2 * w).T):
+        with pytest.raises(ValueError, match=r"cannot score 'weight'.*only="):
+            wanda(masked(Custom(product)), x)
     with pytest.raises(ValueError, match="no inputs for 'weight'"):
         wanda(masked(layer), x[:0], only="weight")
     with pytest.raises(ValueError, match="batches is empty"):

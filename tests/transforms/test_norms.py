@@ -128,3 +128,19 @@ def test_exact_spectral_norm_is_exact_where_lesser_singular_values_repeat():
     slope, step = jacrev(lambda x: derive({"weight": x}).sum()), 1e-6 * randn(3, 3)
     expected = (slope(weight + step) - slope(weight - step)) / 2
     assert_close((jacfwd(slope)(weight) * step).sum((-2, -1)) * 1e6, expected * 1e6)
+
+
+@pytest.mark.parametrize("link", [fr.WeightNorm(), fr.Sphere(radius=2)], ids=repr)
+def test_each_output_of_a_grouped_transposed_convolution_has_its_own_norm(link):
+    layer = nn.ConvTranspose1d(4, 6, 3, groups=2, bias=False).double()
+    tensors, derive = start(link, layer)
+    wanted = torch.full((6,), 2.0).double()
+    if isinstance(link, fr.WeightNorm):
+        assert_close(derive(tensors), layer.weight)
+        wanted = torch.arange(1.0, 7).double()
+        tensors["weight_magnitude"] = wanted.view(2, 3, 1)
+    # One impulse for each input channel brings out all the weights that feed an output.
+    impulses = torch.eye(4).double()[:, :, None]
+    responses = nn.functional.conv_transpose1d(impulses, derive(tensors), groups=2)
+    assert_close(responses.square().sum((0, 2)).sqrt(), wanted)
+    fr.testing.check_transform(link, layer, skip="compile")

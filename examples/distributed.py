@@ -63,7 +63,7 @@ schedule = {steps // 4: 0.5, steps // 2: 0.8}
 for step in trange(steps, disable=rank != 0):
     if step in schedule:  # On every rank: sharded weights are gathered.
         masks = fr.prune.masks(model, net.originals(), transforms, schedule[step], over="global")
-        net.load_state_dict(masks, strict=False)
+        net.load_originals(masks)
     x, y = batch(64)
     optimizer.zero_grad()
     nn.functional.cross_entropy(parallel(x), y).backward()

@@ -8,7 +8,7 @@ from ._init import fresh
 from ._names import Survey
 from ._plan import Originals, Transforms, bind
 from ._replica import copy_module
-from ._supported import refuse_unsupported
+from ._supported import refuse_sharded, refuse_unsupported
 from ._tree import leaf_like, refuse_differentiated
 
 
@@ -27,6 +27,7 @@ def materialize(module: nn.Module, originals: Originals, transforms: Transforms)
     plan, tensors = bind(module, originals, transforms)
     for key, tensor in tensors.items():
         refuse_differentiated(tensor, "materialize", repr(key))
+        refuse_sharded(tensor, "materialize", key)
     with torch.no_grad():
         weights = derive_all(plan, tensors).weights
     return copy_module(plan.survey, lambda name, old: leaf_like(fresh(weights.pop(name)), old))

@@ -1,11 +1,14 @@
 """Modules that cannot be run purely, and the way out of each."""
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from . import _torch_private as private
 from ._names import Survey, call_it
 from ._sealed import is_stock
+
+# The attribute that marks the modules of an `as_module` result.
+PART = "_reparam"
 
 
 def refuse_unsupported(survey: Survey) -> None:
@@ -44,6 +47,11 @@ def refuse_managed(survey: Survey, name: str) -> None:
     if index is None:
         return
     state = survey.modules[index].__dict__
+    if PART in state and attribute in state[PART].sites:
+        raise ValueError(
+            f"transforms names {name!r}, which fr.as_module already derives or ties here. Pass the "
+            "plain module or its skeleton, with net.originals()."
+        )
     children = state[private.CHILDREN]
     managed = "parametrizations" in children and attribute in children["parametrizations"]
     for hook in state[private.FORWARD_PRE_HOOKS].values():
@@ -52,4 +60,13 @@ def refuse_managed(survey: Survey, name: str) -> None:
         raise ValueError(
             f"transforms names {name!r}, which torch's own prune or parametrize already manages "
             "and would overwrite. Convert the module first, with fr.interop.from_torch(module)."
+        )
+
+
+def refuse_sharded(tensor: Tensor, function: str, key: str) -> None:
+    """Raise for an original of which this rank holds only a part."""
+    if private.is_dtensor(tensor):
+        raise TypeError(
+            f"originals[{key!r}] is a DTensor, but {function} needs whole tensors. Gather them on "
+            "every rank, with full_tensor()."
         )

@@ -186,11 +186,16 @@ def assert_in_graph(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def is_jit_tracing() -> bool:
+    """Whether `torch.jit.trace` is recording. It cannot record a view as another dtype."""
+    return torch._C._is_tracing()
+
+
 def is_plain_autograd(*tensors: Tensor) -> bool:
     """Whether eager reverse mode is all that acts on these ordinary CPU tensors."""
     if torch.compiler.is_compiling() or in_torch_func() or forward_ad._current_level >= 0:
         return False
-    return not torch._C._is_tracing() and all(
+    return not is_jit_tracing() and all(
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.is_cpu
         and tensor.layout == torch.strided

@@ -15,6 +15,7 @@ from .._init import fresh
 from .._layout import layout_of
 from .._plan import Originals, Plan, Transforms, bind
 from .._protocol import Tensors
+from .._supported import refuse_sharded
 from .._tree import refuse_differentiated
 from ..transforms._lora import DoRA, LoRA
 from . import _peft_files as files
@@ -73,6 +74,7 @@ def to_peft(
     plan, tensors = bind(module, originals, transforms)
     for key, tensor in tensors.items():
         refuse_differentiated(tensor, "to_peft", repr(key))
+        refuse_sharded(tensor, "to_peft", key)
         if tensor.is_meta:
             raise ValueError(f"originals[{key!r}] is on the meta device, with no values to save.")
     layers = peft.layers_of(plan.survey)

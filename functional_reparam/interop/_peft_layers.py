@@ -1,5 +1,9 @@
 """The layers on which peft's LoRA and ours agree, and how peft stores their tensors."""
 
+import contextlib
+import functools
+import inspect
+import re
 from collections.abc import Collection, Sequence
 
 from torch import nn
@@ -90,7 +94,26 @@ def check_target(survey: Survey, layers: dict[str, nn.Module], path: str) -> lis
             f"{type(layer).__name__} has a forward of its own. peft adds to its output and we add "
             "to its weight, which agree only if that forward does what its base class's does."
         ]
+    child = path.rpartition(".")[2]
+    if _reads_weight(type(parent), child):  # type: ignore[arg-type]
+        return [
+            f"{type(parent).__name__} reads the weight of its {child!r} directly. Wherever it "
+            "does, we apply the adapter, and peft applies it only once it is merged."
+        ]
     return []
+
+
+@functools.lru_cache(maxsize=256)
+def _reads_weight(parent: type, child: str) -> bool:
+    """Whether the source of a method, other than a constructor, uses a child's weight values."""
+    use = rf"(?<!isinstance\()self\.{re.escape(child)}\.weight\b(?!\.(dtype|device|shape|size))"
+    for cls in parent.__mro__:
+        for name, method in vars(cls).items():
+            if inspect.isfunction(method) and not re.search("init|reset|tie", name):
+                with contextlib.suppress(OSError):
+                    if re.search(use, inspect.getsource(method)):
+                        return True
+    return False
 
 
 def is_transposed(targets: Sequence[nn.Module], fan_in_fan_out: bool = False) -> bool:

@@ -25,6 +25,8 @@ def changed_tensors(plan: Plan, originals: Originals, tensors: Tensors) -> list[
         tensor = tensors[name]
         if not slot.tensor.is_meta:
             is_changed = differs(tensor.detach(), slot.tensor.detach().to(tensor))
+            # On the module's own memory, training leaves nothing to compare with.
+            is_changed |= tensor.requires_grad and tensor.data_ptr() == slot.tensor.data_ptr()
         else:
             in_params = len(parts) > 1 and name in parts[0]
             is_changed = tensor.requires_grad or in_params or name in statistics

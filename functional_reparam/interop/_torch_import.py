@@ -63,7 +63,7 @@ def from_state_dict(
         )
     survey = Plan(module, {}).survey
     _require_plain(survey)
-    flat = flat_tensors(state_dict)
+    flat = flat_tensors(state_dict, prefix)
     needed = [name for name, slot in survey.slots.items() if not _is_optional(survey, slot)]
     found = find_all(survey, list(flat), needed, prefix)
     builders, returned = read(survey, flat, found, {} if transforms is None else transforms)

@@ -24,10 +24,16 @@ class Found(NamedTuple):
     form: str  # Such as "@", "@_v_orig" or "parametrizations.@.original0".
 
 
-def flat_tensors(checkpoint: Mapping[Any, Any], path: str = "") -> dict[str, Any]:
-    """The tensors in nested dicts, by dotted key. A trainer's `"state_dict"` stands for all."""
-    if not path and isinstance(checkpoint.get("state_dict"), Mapping):
-        return flat_tensors(checkpoint["state_dict"])
+def flat_tensors(checkpoint: Mapping[Any, Any], prefix: str | None) -> dict[str, Any]:
+    """The tensors by dotted key. A trainer's `"state_dict"` stands for all, if it has `prefix`."""
+    if isinstance(checkpoint.get("state_dict"), Mapping):
+        inner = flat_tensors(checkpoint["state_dict"], prefix)
+        if not prefix or any(key.startswith(prefix.rstrip(".") + ".") for key in inner):
+            return inner
+    return _nested(checkpoint, "")
+
+
+def _nested(checkpoint: Mapping[Any, Any], path: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in checkpoint.items():
         if not isinstance(key, str):
@@ -36,7 +42,7 @@ def flat_tensors(checkpoint: Mapping[Any, Any], path: str = "") -> dict[str, Any
         if isinstance(value, Tensor) or key.rpartition(".")[2] == "_extra_state":
             flat[path + key] = value
         elif isinstance(value, Mapping):
-            flat |= flat_tensors(value, f"{path}{key}.")
+            flat |= _nested(value, f"{path}{key}.")
     return flat
 
 

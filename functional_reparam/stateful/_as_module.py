@@ -12,11 +12,12 @@ from .._plan import Originals, Plan, Transforms, bind
 from .._protocol import Tensors
 from .._references import References
 from .._replica import Replica
+from .._supported import PART
 from .._torch_private import BUFFERS, NON_PERSISTENT, PARAMETERS, is_compile_wrapper
 from .._writes import written_parameters
 from ._calls import Calls, Part, lost_write
-from ._classes import PART, convert
-from ._storage import Ledger, keep_ledger, take
+from ._classes import convert
+from ._storage import METHODS, Ledger, keep_ledger, take
 from ._weights import Site, Weight
 
 
@@ -32,8 +33,9 @@ def as_module(
     It is for whatever needs an `nn.Module`: DDP, `fully_shard`, a trainer. It is an instance of
     the class of `module`, with the same submodules, attributes and methods. Its `state_dict()` has
     exactly the keys of `originals`, and its `originals()` method returns them as
-    `(params, buffers)`. A call stores its own state updates. An attribute such as `layer.weight`
-    is the derived weight; `get_parameter` gives what is stored.
+    `(params, buffers)`, and `load_originals(tensors)` copies some or all of them in. A call stores
+    its own state updates. An attribute such as `layer.weight` is the derived weight;
+    `get_parameter` gives what is stored.
 
     Args:
         module: The program. It is neither changed nor kept, and may be a skeleton.
@@ -42,14 +44,15 @@ def as_module(
             training changes their values. Build optimizers from the result's `parameters()`.
         transforms: For each tensor name, a transform or a tuple of them, applied left to right.
         frozen_as_parameters: Hold frozen weights, such as the base under an adapter, as parameters
-            without a gradient. `fully_shard` shards those, while every rank has all buffers.
+            without a gradient. Those can be unfrozen later, and `fully_shard` shards them, while
+            every rank has all buffers.
 
     Examples:
         >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.Mask()}
         >>> net = fr.as_module(layer, fr.init(layer, transforms), transforms)
         >>> list(net.state_dict())
         ['weight', 'bias', 'weight_mask']
-        >>> _ = net.load_state_dict({"weight_mask": torch.tensor([[True, False]])}, strict=False)
+        >>> net.load_originals({"weight_mask": torch.tensor([[True, False]])})
         >>> net.weight != 0
         tensor([[ True, False]])
         >>> params, buffers = net.originals()
@@ -86,11 +89,12 @@ def _refuse_unfit(plan: Plan) -> None:
             "The module is or contains a result of fr.as_module. Pass the plain module, with all "
             "its transforms."
         )
-    if hasattr(survey.modules[0], "originals"):
-        raise ValueError(
-            f"{survey.title} has an attribute 'originals', which the method of that name would "
-            "hide. Rename it, or wrap the module in another."
-        )
+    for name in METHODS:
+        if hasattr(survey.modules[0], name):
+            raise ValueError(
+                f"{survey.title} has an attribute {name!r}, which the method of that name would "
+                "hide. Rename it, or wrap the module in another."
+            )
     for name in statistics_of(survey) & plan.chains.keys():
         raise ValueError(lost_write(name))
 
@@ -153,13 +157,13 @@ def _add_sites(
 def _convert_all(twins: list[nn.Module], sites: list[dict[str, Site]]) -> None:
     """Convert the root, and each module that reads a weight or contains one that does."""
     calls = Calls()
-    weights = {
-        id(twin): [site.weight for site in own.values()]
-        for twin, own in zip(twins, sites, strict=True)
-    }
+    sites_of = {id(twin): own.values() for twin, own in zip(twins, sites, strict=True)}
     for twin, own in zip(twins, sites, strict=True):
-        inside = [weight for child in twin.modules() for weight in weights[id(child)]]
+        below = {id(None), *map(id, twin.modules())}
+        read = [site for child in twin.modules() for site in sites_of[id(child)]]
+        inside = [site.weight for site in read]
         if twin is twins[0] or (inside and not is_compile_wrapper(twin)):
             varies = any(True in weight.varies for weight in inside)
             builds = any(len(weight.chain.links) > weight.factored for weight in inside)
-            convert(twin, Part(calls, own, twin is twins[0], builds), varies)
+            borrows = any(id(site.store) not in below for site in read)
+            convert(twin, Part(calls, own, twin is twins[0], builds), varies, borrows)

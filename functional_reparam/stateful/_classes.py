@@ -5,7 +5,7 @@ They keep their base's name and signatures, which trainers and transformers insp
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._factored import Deferred
 from .._sealed import is_stock
+from .._supported import PART
 from .._torch_private import (
     RNN_NAMES,
     RNN_REFRESH,
@@ -24,10 +25,9 @@ from .._torch_private import (
 )
 from ._calls import Calls, Frame, Part, close_frame, in_call, lost_write, open_frame
 from ._reads import read
-from ._storage import originals
+from ._storage import METHODS
 from ._weights import Site, Value
 
-PART = "_reparam"
 # Where a module's own `forward` attribute moves, as it would hide the class's.
 OWN_FORWARD = "_reparam_forward"
 _NEEDS_A_CALL = (
@@ -36,8 +36,12 @@ _NEEDS_A_CALL = (
 )
 
 
-def convert(module: nn.Module, part: Part, varies: bool) -> None:
-    """Give a module of the copied tree its subclass. `varies` makes each of its methods a call."""
+def convert(module: nn.Module, part: Part, varies: bool, borrows: bool) -> None:
+    """Give a module of the copied tree its subclass.
+
+    `varies` makes each of its methods a call. `borrows` says that it reads a weight whose
+    originals are stored outside it.
+    """
     state = vars(module)
     has_own_forward = "forward" in state
     if has_own_forward:
@@ -46,13 +50,13 @@ def convert(module: nn.Module, part: Part, varies: bool) -> None:
         state[RNN_WEIGHTS] = state[RNN_WEIGHT_REFS] = []
     state[PART] = part
     factored = any(site.weight.factored for site in part.sites.values())
-    recipe = (tuple(part.sites), part.is_root, varies, factored, has_own_forward)
+    recipe = (tuple(part.sites), part.is_root, varies, borrows, factored, has_own_forward)
     module.__class__ = _subclass(type(module), *recipe)  # type: ignore[arg-type]
 
 
 @functools.cache
 def _subclass(base: Any, *recipe: Any) -> Any:
-    attributes, is_root, varies, factored, has_own_forward = recipe
+    attributes, is_root, varies, borrows, factored, has_own_forward = recipe
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (base, *recipe), self.__getstate__()
@@ -71,8 +75,10 @@ def _subclass(base: Any, *recipe: Any) -> Any:
         body |= _UNCACHED_RNN
     if hasattr(base, "__deepcopy__"):
         body["__deepcopy__"] = _checked_deepcopy(base)
+    if borrows:
+        body["parameters"] = _with_borrowed(base)
     if is_root:
-        body["originals"] = originals
+        body |= METHODS
     return type(base)(base.__name__, (base,), body)
 
 
@@ -213,6 +219,24 @@ def _guarded(base: Any, name: str) -> Callable[..., None]:
         inherited(self, *args, **kwargs)
 
     return register
+
+
+def _with_borrowed(base: Any) -> Callable[..., Iterator[nn.Parameter]]:
+    """Lets freezing a tied head freeze the tie. FSDP asks without `recurse`, for what is held."""
+
+    @functools.wraps(base.parameters)
+    def parameters(self: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
+        found = {id(tensor): tensor for tensor in base.parameters(self, recurse)}
+        for reader in self.modules() if recurse else ():
+            part = getattr(reader, PART, None)
+            for site in part.sites.values() if part is not None else ():
+                stored = [site.stored(reader, key) for key in site.weight.attributes]
+                found |= {
+                    id(tensor): tensor for tensor in stored if isinstance(tensor, nn.Parameter)
+                }
+        return iter(found.values())
+
+    return parameters
 
 
 def _checked_deepcopy(base: Any) -> Callable[..., Any]:

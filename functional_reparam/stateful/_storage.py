@@ -1,17 +1,26 @@
 """The originals as parameters and buffers: taking them in, handing them back, and loading them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._names import Survey
+from .._names import Survey, describe, suggest
 from .._norm_layers import statistics_of
-from .._plan import Originals, Plan, parts_of
+from .._plan import Originals, Plan, flatten, parts_of
 from .._protocol import Tensors
-from .._torch_private import BUFFERS, PARAMETERS, WRAPPER_NAMES, has_values, is_dtensor, is_sharded
+from .._supported import refuse_sharded
+from .._torch_private import (
+    BUFFERS,
+    NON_PERSISTENT,
+    PARAMETERS,
+    WRAPPER_NAMES,
+    has_values,
+    is_dtensor,
+    is_sharded,
+)
 from .._tree import is_inexact, refuse_differentiated
 
 LEDGER = "_reparam_ledger"
@@ -38,11 +47,7 @@ def take(
     """Each original as a Parameter or a plain tensor, and the keys that are borrowed."""
     for key, tensor in tensors.items():
         refuse_differentiated(tensor, "as_module", repr(key))
-        if is_dtensor(tensor):
-            raise TypeError(
-                f"originals[{key!r}] is a DTensor. Pass whole tensors, from full_tensor(), and "
-                "apply fully_shard to the result."
-            )
+        refuse_sharded(tensor, "as_module", key)
     weights, state = _roles(plan)
     trainable = _trainable(plan, given, tensors, state)
     of_module = {_memory(slot.tensor) for slot in plan.survey.slots.values()} - {None}
@@ -112,7 +117,24 @@ def _places(root: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
         for name, (index, kind, attribute) in slot.sites.items()
     }
     keys = getattr(root, LEDGER).keys
+    keys = [*keys, *_added(survey, set(map(_unwrapped, keys)))]
     return {key: found[_unwrapped(key)] for key in keys if _unwrapped(key) in found}
+
+
+def _added(survey: Survey, known: set[str]) -> Iterator[str]:
+    """The parameters and persistent buffers that have joined the module since it was made."""
+    for name, slot in survey.slots.items():
+        index, _, attribute = slot.sites[name]
+        is_cache = attribute in vars(survey.modules[index])[NON_PERSISTENT]
+        if not is_cache and known.isdisjoint(map(_unwrapped, slot.sites)):
+            yield _unwrapped(name)
+
+
+def _reshard(root: nn.Module) -> None:
+    """FSDP's gathered copies are not the tensors that last."""
+    for module in root.modules():
+        if is_sharded(module) and hasattr(module, "reshard"):
+            module.reshard()  # type: ignore[operator]
 
 
 def originals(self: nn.Module) -> tuple[Tensors, Tensors]:
@@ -120,14 +142,45 @@ def originals(self: nn.Module) -> tuple[Tensors, Tensors]:
 
     `params` holds what requires a gradient. Under `fully_shard`, parameters come as DTensors.
     """
-    for module in self.modules():
-        if is_sharded(module) and hasattr(module, "reshard"):
-            module.reshard()  # type: ignore[operator]
+    _reshard(self)
     tensors = {key: holder[name] for key, (holder, name) in _places(self).items()}
     params: Tensors = {
         key: t for key, t in tensors.items() if isinstance(t, nn.Parameter) and t.requires_grad
     }
     return params, {key: tensor for key, tensor in tensors.items() if key not in params}
+
+
+def load_originals(self: nn.Module, originals: Originals) -> None:
+    """Copy some or all originals in, such as new masks. Optimizers stay valid.
+
+    Unlike `load_state_dict(strict=False)`, it raises for a key that is not this module's, and
+    takes the same keys when parts of the module are compiled.
+    """
+    _reshard(self)
+    tensors, places = flatten(originals), _places(self)
+    for key, tensor in tensors.items():
+        if key not in places:
+            raise ValueError(f"{key!r} is not one of the module's originals.{suggest(key, places)}")
+        holder, name = places[key]
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"originals[{key!r}] must be a tensor, not {describe(tensor)}.")
+        if tensor.shape != holder[name].shape:
+            raise ValueError(
+                f"originals[{key!r}] has shape {tuple(tensor.shape)}, but "
+                f"{tuple(holder[name].shape)} is expected."
+            )
+        if is_dtensor(holder[name]) != is_dtensor(tensor):
+            raise TypeError(f"originals[{key!r}] must be sharded just as the module's own is.")
+    _refuse_rounded_masks({key: places[key] for key in tensors}, tensors, "")
+    _stop_borrowing(getattr(self, LEDGER), {key: places[key] for key in tensors})
+    with torch.no_grad():
+        for key, tensor in tensors.items():
+            holder, name = places[key]
+            holder[name].copy_(tensor)
+
+
+# What the root gains.
+METHODS = {"originals": originals, "load_originals": load_originals}
 
 
 def keep_ledger(root: nn.Module, ledger: Ledger) -> None:
@@ -146,14 +199,19 @@ def _before_loading(root: nn.Module, state: dict[str, Any], prefix: str, *rest: 
     ledger = getattr(root, LEDGER)
     places = {key: place for key, place in _places(root).items() if prefix + key in state}
     _refuse_rounded_masks(places, state, prefix)
+    _stop_borrowing(ledger, places)
+    for repeat, key in ledger.repeats.items():
+        if key in places:
+            state.setdefault(prefix + repeat, state[prefix + key])
+
+
+def _stop_borrowing(ledger: Ledger, places: Mapping[str, tuple[dict[str, Any], str]]) -> None:
+    """Give tensors that are about to be written their own memory, apart from the user's module."""
     for key in ledger.borrowed & places.keys():
         holder, name = places[key]
         if not is_dtensor(holder[name]):
             holder[name].data = holder[name].detach().clone()
     ledger.borrowed = ledger.borrowed - places.keys()
-    for repeat, key in ledger.repeats.items():
-        if key in places:
-            state.setdefault(prefix + repeat, state[prefix + key])
 
 
 def _refuse_rounded_masks(

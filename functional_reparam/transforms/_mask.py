@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._protocol import Context, Field, Tensors, Transform
-from .._torch_private import is_plain_autograd
+from .._torch_private import is_jit_tracing, is_plain_autograd
 from ._shared import or_one
 
 # Below this many entries, a second buffer costs less than a Python autograd function does.
@@ -58,7 +58,7 @@ def _masked(x: Tensor, mask: Tensor) -> Tensor:
 
 def _as_numbers(mask: Tensor, dtype: torch.dtype) -> Tensor:
     if not torch.compiler.is_compiling():
-        return _from_bytes(mask, dtype)
+        return mask.to(dtype) if is_jit_tracing() else _from_bytes(mask, dtype)
     is_large = type(mask) is Tensor and mask.device.type == "cpu" and mask.numel() >= _LARGE
     if is_large and not torch.compiler.is_exporting():
         return _from_bytes_unfused(mask, dtype)  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """Files as people have them, and what cannot move between peft and this library."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -359,3 +360,21 @@ def test_neither_peft_nor_transformers_is_imported(folder):
     )
     root = Path(fr.__file__).parent.parent
     subprocess.run([sys.executable, "-c", script, str(folder)], check=True, cwd=root)
+
+
+def test_a_parent_that_reads_the_weight_draws_a_warning_both_ways(tmp_path):
+    model = nn.TransformerEncoderLayer(4, 2, 8).requires_grad_(False)
+    transforms = {"linear1.weight": LORA}
+    with pytest.warns(UserWarning, match="reads the weight of its 'linear1'"):
+        to_peft(model, fr.init(model, transforms), transforms, tmp_path)
+    with pytest.warns(UserWarning, match="reads the weight of its 'linear1'"):
+        from_peft(model, tmp_path)
+
+
+def test_a_layer_that_trains_on_the_modules_own_memory_is_saved(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).requires_grad_(False)
+    base, transforms, x = copy.deepcopy(model), {"0.weight": LORA}, torch.ones(1, 4)
+    params, buffers = fr.init(model, transforms, copy=False)
+    params["1.weight"] = buffers.pop("1.weight").add_(1).requires_grad_()
+    to_peft(model, (params, buffers), transforms, tmp_path)
+    assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(x), model(x))

@@ -574,3 +574,11 @@ def test_a_builtin_in_place_of_the_users_parametrization_is_not_taken_silently()
     state = register(nn.Linear(3, 3), Symmetric()).state_dict()
     with pytest.warns(UserWarning, match="only if its formula"):
         from_state_dict(nn.Linear(3, 3), state, transforms={"weight": fr.Symmetric()})
+
+
+def test_a_prefix_beside_a_trainers_state_dict():
+    student, average = nn.Linear(2, 2), nn.Linear(2, 2)
+    checkpoint = {"state_dict": student.state_dict(), "ema": average.state_dict()}
+    for prefix, wanted in {None: student, "state_dict": student, "ema": average}.items():
+        (params, _), _ = fr.interop.from_state_dict(student, checkpoint, prefix=prefix)
+        assert torch.equal(params["weight"], wanted.weight)

@@ -202,8 +202,9 @@ def a_sharded_weight_is_not_read():
     spread(net, "whole")
     with pytest.raises(RuntimeError, match=r"'embed.weight' is sharded.*full_tensor"):
         _ = net.head.weight
-    with pytest.raises(TypeError, match="is a DTensor"):
-        fr.as_module(model, net.originals(), transforms)
+    for function in (fr.as_module, fr.materialize, fr.interop.to_state_dict):
+        with pytest.raises(TypeError, match=r"is a DTensor.*full_tensor"):
+            function(model, net.originals(), transforms)
     with pytest.raises(RuntimeError, match=r"out_proj.weight' is sharded.*contains every layer"):
         net(torch.randint(7, (2, 3)))
 
@@ -214,7 +215,7 @@ def masks_agree(layout, over):
     parallel, batches = spread(net, layout), torch.randn(4, 8, 6)
     optimizer = train(parallel, mine(batches[:2]))
     masks = fr.prune.masks(model, net.originals(), transforms, 0.7, over=over)
-    net.load_state_dict(masks, strict=False)
+    net.load_originals(masks)
     train(parallel, mine(batches[2:]), optimizer)
 
     everyone = [None, None]

@@ -471,3 +471,78 @@ def test_bad_arguments():
     norm, transforms = nn.BatchNorm1d(2), {"running_var": torch.abs}
     with pytest.raises(ValueError, match="derived buffer 'running_var'"):
         fr.as_module(norm, fr.init(norm, transforms), transforms)
+
+
+@pytest.mark.parametrize("links", [(), fr.WeightNorm()], ids=repr)
+def test_freezing_the_second_name_of_a_tie_freezes_the_tie(links):
+    model, transforms = Tied(), {"head.weight": links}
+    net = fr.as_module(model, fr.init(model, transforms), transforms)
+    for trains in (False, True):
+        for each in (model, net):
+            each.requires_grad_(not trains).head.requires_grad_(trains)
+        found = {key.removesuffix("_magnitude") for key in net.originals()[0]}
+        assert found == {name for name, p in model.named_parameters() if p.requires_grad}
+    assert len(list(net.parameters())) == len(list(net.named_parameters()))
+
+
+def test_load_originals_reaches_through_wrappers_and_spares_the_users_module():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).requires_grad_(False), torch.ones(4)
+    transforms, before = {"0.weight": fr.Mask()}, copy.deepcopy(model.state_dict())
+    net = fr.as_module(model, fr.init(model, transforms, copy=False), transforms)
+    net[0] = torch.compile(net[0], backend="eager")
+    net = torch.compile(net, backend="eager")
+    mask, weight = torch.rand(4, 4) < 0.5, torch.randn(2, 4)
+    net.load_originals({"0.weight_mask": mask, "1.weight": weight})
+    hidden = (model[0].weight * mask) @ x + model[0].bias
+    assert_close(net(x), weight @ hidden + model[1].bias)
+    assert_close(model.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"weight_maks": torch.ones(2, 2)}, "Did you mean 'weight_mask'"),
+        ({"weight_mask": torch.ones(2)}, r"shape \(2,\)"),
+        ({"weight_mask": torch.full((2, 2), 0.5)}, "real=True"),
+        ({"weight_mask": True}, "must be a tensor"),
+    ],
+)
+def test_load_originals_loads_all_or_nothing(wrong, message):
+    layer, transforms = nn.Linear(2, 2), {"weight": fr.Mask()}
+    net = fr.as_module(layer, fr.init(layer, transforms), transforms)
+    with pytest.raises((ValueError, TypeError), match=message):
+        net.load_originals({"bias": torch.ones(2)} | wrong)
+    assert torch.equal(net.bias, layer.bias)
+
+
+def test_originals_has_what_was_added_later():
+    model, transforms = nn.Sequential(nn.Linear(2, 2)), {"0.weight": fr.Mask()}
+    net = fr.as_module(model, fr.init(model, transforms), transforms).append(nn.Linear(2, 2))
+    net.register_buffer("cache", torch.ones(1), persistent=False)
+    assert flat(net.originals()).keys() == net.state_dict().keys() > {"1.weight"}
+
+
+def test_the_result_in_place_of_the_plain_module():
+    layer, transforms = nn.Linear(2, 2), {"weight": fr.Mask()}
+    net = fr.as_module(layer, fr.init(layer, transforms), transforms)
+    with pytest.raises(ValueError, match=r"as_module already derives.*plain module"):
+        fr.materialize(net, net.originals(), transforms)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_a_mask_can_be_traced():
+    layer, transforms, x = nn.Linear(2, 2, bias=False), {"weight": fr.Mask()}, torch.randn(2)
+    originals = {"weight": layer.weight, "weight_mask": torch.eye(2).bool()}
+    traced = torch.jit.trace(fr.as_module(layer, originals, transforms), torch.ones(2))
+    assert_close(traced(x), layer.weight.diag() * x)
+
+
+def test_a_compiled_layer_may_ask_for_its_tied_parameters():
+    class Head(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.to(next(self.parameters()).dtype))
+
+    model, x = nn.Sequential(nn.Embedding(3, 2), Head(2, 3, bias=False)), torch.arange(3)
+    model[1].weight, transforms = model[0].weight, {"0.weight": fr.Mask()}
+    net = fr.as_module(model, fr.init(model, transforms), transforms)
+    assert_close(torch.compile(net, fullgraph=True, backend="eager")(x), model(x))

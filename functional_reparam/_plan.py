@@ -162,14 +162,13 @@ def parts_of(originals: Originals) -> Sequence[Mapping[str, Tensor]]:
 
 def flatten(originals: Originals) -> Tensors:
     """All originals in one new dict."""
+    parts = parts_of(originals)
     tensors: Tensors = {}
-    for part in parts_of(originals):
-        count = len(tensors) + len(part)
-        previous = dict(tensors)
+    for part in parts:
         tensors.update(part)
-        if len(tensors) != count:
-            twice = listing([key for key in part if key in previous])
-            raise ValueError(f"originals has {twice} in two of its dicts. Keep one value a key.")
+    if len(tensors) != sum([len(part) for part in parts]):
+        twice = listing([key for key in tensors if sum([key in part for part in parts]) > 1])
+        raise ValueError(f"originals has {twice} in two of its dicts. Keep one value a key.")
     return tensors
 
 

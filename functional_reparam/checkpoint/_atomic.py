@@ -3,8 +3,12 @@
 import contextlib
 import os
 import stat
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
+
+_FLUSH_SECONDS = 0.05
 
 
 @contextlib.contextmanager
@@ -23,7 +27,8 @@ def replacing(path: str) -> Iterator[BinaryIO]:
         with open(temporary, "xb") as file:
             with contextlib.suppress(OSError):  # No earlier file, or no permissions on this disk.
                 os.chmod(temporary, stat.S_IMODE(os.stat(target).st_mode))
-            yield file
+            with _flushing(file):
+                yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(temporary, target)
@@ -35,6 +40,27 @@ def replacing(path: str) -> Iterator[BinaryIO]:
             raise OSError(error.errno, reason, path) from error
         raise
     _flush_folder(folder)
+
+
+@contextlib.contextmanager
+def _flushing(file: BinaryIO) -> Iterator[None]:
+    """Keep the disk busy while a large file is written, so that the last flush is short."""
+    if not threading.main_thread().is_alive():  # Python starts no threads while it exits.
+        yield
+        return
+    written = threading.Event()
+
+    def flush() -> None:
+        while not written.wait(_FLUSH_SECONDS):
+            os.fsync(file.fileno())
+
+    with ThreadPoolExecutor(max_workers=1) as worker:
+        try:
+            flushes = worker.submit(flush)
+            yield
+        finally:
+            written.set()
+    flushes.result()  # The system reports a failed write only once.
 
 
 def _flush_folder(folder: str) -> None:

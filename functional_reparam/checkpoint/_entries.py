@@ -171,6 +171,7 @@ class _Source:
         """Read straight into a contiguous tensor. The checksum runs beside the reading."""
         if tensor.numel() <= 4 * PIECE or not threading.main_thread().is_alive():
             return self._add(self._read(tensor))  # Python starts no threads while it exits.
+        tensor.zero_()  # New pages cost more than the reading, and this gets them on all cores.
         with ThreadPoolExecutor(max_workers=1) as worker:
             for part in pieces(tensor):
                 worker.submit(self._add, self._read(part))

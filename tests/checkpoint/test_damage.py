@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import threading
 
 import pytest
 import safetensors.torch
@@ -172,6 +173,25 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(path, monkeypatch, s
     with pytest.raises(type(error)):
         fr.save(path, torch.ones(3), {})
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_an_error_from_an_early_flush_is_not_lost(path, monkeypatch):
+    failed, before = threading.Event(), path.read_bytes()
+
+    def fail_once(descriptor):
+        if not failed.is_set():
+            failed.set()
+            raise OSError(errno.EIO, "Input/output error")
+
+    def slowly(*args, write=_files.write_entry):
+        write(*args)
+        assert failed.wait(60)
+
+    monkeypatch.setattr(os, "fsync", fail_once)
+    monkeypatch.setattr(_files, "write_entry", slowly)
+    with pytest.raises(OSError, match="Input/output error"):
+        fr.save(path, torch.ones(3), {})
+    assert path.read_bytes() == before
 
 
 def in_child(work):

@@ -56,7 +56,8 @@ class Context:
 
     name: str
     shape: tuple[int, ...]
-    layout: Layout = ASSUMED
+    # A factory, because torch 2.11's compiler cannot read an object as a default.
+    layout: Layout = dataclasses.field(default_factory=lambda: ASSUMED)
     training: bool = False
     generator: torch.Generator | None = None
 

@@ -13,8 +13,12 @@ from ._protocol import Tensors
 from ._recall import bind_again, check_early
 from ._replica import copy_module
 from ._run import Options, find_method, run
-from ._torch_private import in_backward
+from ._torch_private import BEFORE_2_13, break_graph, in_backward, never_traced
 from ._tree import clone
+
+_TOO_OLD_TO_TRACE = (
+    "Compiling fr.reparametrize needs torch 2.13 or later. Upgrade, or compile fr.as_module(...)."
+)
 
 
 def reparametrize(
@@ -78,6 +82,9 @@ class Reparametrized:
         self._last_used: list[int] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if BEFORE_2_13 and torch.compiler.is_dynamo_compiling():
+            break_graph(_TOO_OLD_TO_TRACE)
+            return never_traced(Reparametrized.__call__)(self, *args, **kwargs)
         plan, tensors = bind_again(
             self.module, self.originals, self.transforms, self._options.strict
         )

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _VERSION = attrgetter("_version")
+BEFORE_2_13 = torch.__version__ < "2.13"
 
 # Entries of a module's __dict__. The public accessors cannot seat a non-Parameter as a parameter,
 # and they hide None entries and second names.

@@ -17,3 +17,14 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an older torch, skip the tests that meet the library's refusal to be compiled there."""
+    try:
+        return (yield)
+    except Exception as error:
+        if torch.__version__ < "2.13" and "needs torch 2.13" in str(error):
+            pytest.skip("compiling fr.reparametrize needs torch 2.13")
+        raise

@@ -203,7 +203,8 @@ class _Watcher(TorchFunctionMode):
         dtype = torch.promote_types(weight.real.dtype, torch.float32)
         stand_in = torch.zeros(weight.shape, dtype=dtype, device=weight.device)
         gradient = torch.func.grad(lambda x: product(use.view(x)).sum())
-        found = without_autocast(weight.device.type, lambda: gradient(stand_in))
+        with torch.inference_mode(False), torch.no_grad():  # Or torch 2.11's grad gives zeros.
+            found = without_autocast(weight.device.type, lambda: gradient(stand_in))
         self.sums[use.name] = self.sums[use.name] + found if use.name in self.sums else found
 
 

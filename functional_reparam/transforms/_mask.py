@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._protocol import Context, Field, Tensors, Transform
-from .._torch_private import is_jit_tracing, is_plain_autograd
+from .._torch_private import BEFORE_2_13, in_torch_func, is_jit_tracing, is_plain_autograd
 from ._shared import or_one
 
 # Below this many entries, a second buffer costs less than a Python autograd function does.
@@ -67,7 +67,8 @@ def _as_numbers(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _from_bytes(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """On CPU torch converts bytes several times faster than it converts bools."""
-    return mask.view(torch.uint8).to(dtype)
+    can_view = not (BEFORE_2_13 and in_torch_func())  # vmap had no rule for it.
+    return (mask.view(torch.uint8) if can_view else mask.to(torch.uint8)).to(dtype)
 
 
 # The compiler's own CPU kernels read bools ten times slower still, so it may not look inside this.

@@ -1,7 +1,6 @@
 """Setting weights, by finding originals that derive to them."""
 
 from collections.abc import Mapping
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,13 +9,11 @@ from ._chain import Chain
 from ._init import fresh
 from ._inverse import invert, reproduces
 from ._names import describe
-from ._plan import Originals, Plan, Transforms, bind, parts_of, restructure
+from ._plan import OriginalsT, Plan, Transforms, bind, replaced
 from ._protocol import Tensors
 from ._state import differs
 from ._torch_private import has_values
 from ._tree import leaf_like, refuse_differentiated
-
-OriginalsT = TypeVar("OriginalsT", bound=Originals)
 
 
 def assign(
@@ -66,8 +63,7 @@ def assign(
             is_input = chain is None or key in chain.inputs
             if is_input or not is_same(value, tensors[key]):
                 new[key] = leaf_like(fresh(value), tensors[key])
-    parts = [{key: new.get(key, old) for key, old in part.items()} for part in parts_of(originals)]
-    return restructure(originals, parts)  # type: ignore[no-any-return]
+    return replaced(originals, new)
 
 
 def reach(chain: Chain, weight: Tensor, tensors: Tensors, project: bool, way_out: str) -> Tensors:

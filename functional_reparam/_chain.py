@@ -93,6 +93,11 @@ class Chain:
     def context(self, training: bool = False, generator: torch.Generator | None = None) -> Context:
         return Context(self.name, self.shape, self.layout, training, generator)
 
+    def trained_keys(self, learns: bool) -> set[str]:
+        """The keys that train by default, given whether the module trains the weight."""
+        roles = ("trainable", "input", "weight") if learns else ("trainable",)
+        return {key for key, field in self.fields.items() if field.role in roles}
+
     def input(self, tensors: Mapping[str, Tensor]) -> Any:
         """What the first link is given."""
         return tuple([tensors[key] for key in self.inputs]) if self.several else tensors[self.name]

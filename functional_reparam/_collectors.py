@@ -81,9 +81,7 @@ def _entries(copy: Any) -> dict[Any, Any]:
 
 
 def _store(original: Any, key: Any, value: object) -> None:
-    if isinstance(original, CellType) or (
-        not isinstance(original, dict) and _is_slot(original, key)
-    ):
+    if isinstance(original, CellType) or _is_slot(original, key):
         if value is not _ABSENT:
             object.__setattr__(original, key, value)
         return
@@ -95,7 +93,7 @@ def _store(original: Any, key: Any, value: object) -> None:
 
 
 def _is_slot(value: object, name: str) -> bool:
-    return name in getattr(type(value), "__slots__", ())
+    return not isinstance(value, dict) and name in getattr(type(value), "__slots__", ())
 
 
 def _can_report(cls: type) -> bool:

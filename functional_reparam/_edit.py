@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._assign import OriginalsT, is_same, reach
+from ._assign import is_same, reach
 from ._chain import Chain
 from ._init import fresh
 from ._inverse import invert
 from ._names import ATTRIBUTES, describe, listing
-from ._plan import Originals, Plan, Transforms, as_links, bind, parts_of, restructure
+from ._plan import Originals, OriginalsT, Plan, Transforms, as_links, bind, parts_of, restructure
 from ._protocol import Role, Tensors
 from ._tree import is_inexact, leaf_like, refuse_differentiated
 

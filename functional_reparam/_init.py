@@ -10,7 +10,7 @@ from ._names import Patterns, as_patterns, listing, matches, suggest
 from ._norm_layers import statistics_of
 from ._plan import Plan, Transforms
 from ._protocol import Role, Tensors
-from ._torch_private import BUFFERS, has_values
+from ._torch_private import has_values
 from ._tree import is_inexact
 
 
@@ -55,8 +55,8 @@ def init(
     tensors: Tensors = {}
     roles: dict[str, Role] = {}
     for name, slot in plan.survey.slots.items():
-        learns = slot.tensor.requires_grad and slot.kind != BUFFERS
-        like_weight: Role = "trainable" if learns else "state" if name in statistics else "fixed"
+        frozen: Role = "state" if name in statistics else "fixed"
+        like_weight: Role = "trainable" if slot.learns else frozen
         if name not in plan.chains:
             tensors[name], roles[name] = slot.tensor, like_weight
             continue

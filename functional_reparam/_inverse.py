@@ -13,6 +13,7 @@ from ._names import describe, require_generator
 from ._protocol import Context, Tensors
 from ._state import differs
 from ._torch_private import any_in_batch, has_values, versions
+from ._tree import is_inexact
 
 # The error up to which a weight counts as reproduced: in each entry as a share of the largest, and
 # half as much for the whole as a share of its norm, since an outlier would excuse all the rest.
@@ -169,7 +170,7 @@ def reproduces(result: Tensor, weight: Tensor) -> bool:
     """Whether a derived weight is the wanted one, up to rounding."""
     if not weight.numel() or not has_values(result):
         return True
-    if not (weight.is_floating_point() or weight.is_complex()):
+    if not is_inexact(weight):
         return not differs(result, weight)
     size = weight.abs().nan_to_num(0.0, 0.0).amax()
     # Maps such as exp reach zero only as the smallest normal number.

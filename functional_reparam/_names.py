@@ -28,6 +28,11 @@ class Slot:
     kind: str  # PARAMETERS, BUFFERS or ATTRIBUTES
     sites: dict[str, Site]
 
+    @property
+    def learns(self) -> bool:
+        """Whether the module trains this tensor."""
+        return self.tensor.requires_grad and self.kind != BUFFERS
+
 
 class Survey:
     """One walk over a module tree.

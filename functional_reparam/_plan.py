@@ -1,7 +1,7 @@
 """Matching a module, its transforms and its originals, and saying what does not fit."""
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor, nn
 
@@ -14,6 +14,7 @@ from ._stacking import Stack
 from ._supported import refuse_managed, refuse_unsupported
 
 Originals: TypeAlias = Mapping[str, Tensor] | Sequence[Mapping[str, Tensor]]
+OriginalsT = TypeVar("OriginalsT", bound=Originals)
 Transforms: TypeAlias = Mapping[str, Any]
 
 
@@ -177,6 +178,12 @@ def restructure(originals: Any, parts: Sequence[Tensors]) -> Any:
     if isinstance(originals, Mapping):
         return parts[0]
     return getattr(originals, "_make", type(originals))(parts)
+
+
+def replaced(originals: OriginalsT, new: Mapping[str, Tensor]) -> OriginalsT:
+    """New dicts in the same structure, with the tensors of `new` under their keys."""
+    parts = [{key: new.get(key, old) for key, old in part.items()} for part in parts_of(originals)]
+    return restructure(originals, parts)  # type: ignore[no-any-return]
 
 
 def bind(

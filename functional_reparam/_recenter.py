@@ -6,12 +6,12 @@ from functools import partial
 import torch
 from torch import nn
 
-from ._assign import OriginalsT, is_same, reach
+from ._assign import is_same, reach
 from ._autocast import without_autocast
 from ._chain import Chain
 from ._init import fresh
 from ._names import describe, listing
-from ._plan import Plan, Transforms, bind, parts_of, restructure
+from ._plan import OriginalsT, Plan, Transforms, bind, replaced
 from ._protocol import Tensors
 from ._tree import leaf_like, refuse_differentiated
 
@@ -66,8 +66,7 @@ def recenter(
     if inplace:
         _write(plan, tensors, new)
     leaves = {} if inplace else {key: leaf_like(new[key], tensors[key]) for key in new}
-    parts = [{k: leaves.get(k, old) for k, old in part.items()} for part in parts_of(originals)]
-    return restructure(originals, parts)  # type: ignore[no-any-return]
+    return replaced(originals, leaves)
 
 
 def _chosen(plan: Plan, names: str | Iterable[str] | None) -> list[Chain]:

@@ -1,7 +1,7 @@
 """One call: originals, then derived weights, then a replica, then output and updates."""
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass
 from types import GeneratorType
 from typing import Any
@@ -42,22 +42,19 @@ def run(
     options: Options,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    prepare: Callable[[list[nn.Module]], None] | None = None,
 ) -> tuple[Any, Tensors]:
-    """Call the module on checked originals. `prepare` may add hooks to the replica's modules."""
+    """Call the module on checked originals."""
     survey, eager = plan.survey, not torch.compiler.is_compiling()
     guards.refuse_meta_weights(tensors, (args, kwargs))
     versions = private.versions(tensors.values()) if eager else []
 
-    sealed = eager and prepare is None and options.method is None and is_sealed(survey)
+    sealed = eager and options.method is None and is_sealed(survey)
     written = _written(survey, options.method, sealed)
     derived = _derive(plan, tensors, options, written, sealed)
     unwritten = {name: derived.weights[name] for name in written}
     for name in written:
         derived.weights[name] = _writable(unwritten[name], (args, kwargs))
     replica, buffers, statistics = _seat(plan, derived, options.training, sealed)
-    if prepare is not None:
-        prepare(replica.modules)
 
     first_node = private.next_node_number() if eager else 0
     try:
@@ -93,12 +90,12 @@ def _derive(
     plan: Plan, tensors: Tensors, options: Options, written: Container[str], sealed: bool
 ) -> Derived:
     generator = options.generator
-    redraws = generator is not None and not torch.compiler.is_compiling() and private.in_backward()
-    before = generator.get_state() if generator is not None and redraws else None
     stacked = sealed and not private.in_torch_func()
+    if generator is None or torch.compiler.is_compiling() or not private.in_backward():
+        return derive_all(plan, tensors, options.training, generator, written, stacked)
+    before = generator.get_state()
     derived = derive_all(plan, tensors, options.training, generator, written, stacked)
-    if generator is not None and before is not None:
-        guards.refuse_redrawn(generator, before)
+    guards.refuse_redrawn(generator, before)
     return derived
 
 

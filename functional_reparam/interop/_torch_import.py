@@ -74,9 +74,7 @@ def from_state_dict(
             tensors[name] = slot.tensor if slot.tensor.is_meta else slot.tensor.to(device)
             continue
         tensors |= builders[name].tensors
-        learns = slot.tensor.requires_grad and slot.kind != BUFFERS
-        roles = ("trainable", "input", "weight") if learns else ("trainable",)
-        trained |= {key for key, f in builders[name].chain().fields.items() if f.role in roles}
+        trained |= builders[name].chain().trained_keys(slot.learns)
     return split(module, tensors, returned, trained), returned
 
 

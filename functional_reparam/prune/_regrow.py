@@ -1,13 +1,13 @@
 """Dropping and growing connections at constant sparsity."""
 
 from collections.abc import Mapping
-from typing import Literal, TypeVar, cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._names import Patterns
-from .._plan import Originals, Transforms, parts_of, restructure
+from .._plan import OriginalsT, Transforms, replaced
 from .._protocol import Tensors
 from ._amounts import Number, amounts
 from ._radix import prune_together
@@ -15,12 +15,10 @@ from ._ranking import Ranking, count_true, rank, refuse_nan
 from ._scores import uniform
 from ._targets import Target, Targets, nonzero, placed_like, renewed, require_over, whole
 
-_Originals = TypeVar("_Originals", bound=Originals)
-
 
 def regrow(
     module: nn.Module,
-    originals: _Originals,
+    originals: OriginalsT,
     transforms: Transforms,
     fraction: Number | Mapping[str, Number],
     *,
@@ -29,7 +27,7 @@ def regrow(
     over: Literal["tensor", "global"] = "tensor",
     only: Patterns | None = None,
     generator: torch.Generator | None = None,
-) -> tuple[_Originals, dict[str, Tensor]]:
+) -> tuple[OriginalsT, dict[str, Tensor]]:
     """Drop a fraction of the kept entries and grow as many, which start at zero.
 
     Random growth is SET (Mocanu et al. 2018), and growth by `gradient_scores` is RigL (Evci et al.
@@ -88,14 +86,8 @@ def regrow(
         for target, old, stays, comes in zip(pool, before, kept, added, strict=True):
             new = grown[target.chain.name] = comes & ~old.alive
             changed |= _rewired(target, stays | comes, new)
-    parts = [
-        {
-            key: renewed(changed[key], x, "regrow", key) if key in changed else x
-            for key, x in part.items()
-        }
-        for part in parts_of(originals)
-    ]
-    return cast(_Originals, restructure(originals, parts)), grown
+    leaves = {key: renewed(x, targets.tensors[key], "regrow", key) for key, x in changed.items()}
+    return replaced(originals, leaves), grown
 
 
 def _candidates(

@@ -1,20 +1,26 @@
 """Masks as values: reading, measuring, comparing and shuffling them, and rewinding under them."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 
 from .._names import describe, listing
-from .._plan import Originals, Plan, Transforms, flatten, parts_of, restructure
+from .._plan import (
+    Originals,
+    OriginalsT,
+    Plan,
+    Transforms,
+    flatten,
+    replaced,
+)
 from ..transforms import Mask
 from ._radix import prune_together
 from ._ranking import Ranking, count_true
 from ._scores import uniform
 from ._targets import Targets, renewed, require_over, whole
 
-_Originals = TypeVar("_Originals", bound=Originals)
 Masks = Mapping[str, Tensor]
 
 
@@ -147,8 +153,8 @@ def shuffle(
 
 
 def rewind(
-    module: nn.Module, originals: Originals, transforms: Transforms, snapshot: _Originals
-) -> _Originals:
+    module: nn.Module, originals: Originals, transforms: Transforms, snapshot: OriginalsT
+) -> OriginalsT:
     """Return a copy of earlier originals with the present masks (Frankle and Carbin 2019).
 
     Everything else goes back, running statistics included. The result has the structure of
@@ -184,11 +190,5 @@ def rewind(
             "the transforms that made them."
         )
     source = then | {key: now[key] for key in keys}
-    parts = [
-        {
-            key: renewed(source[key].detach().clone(), old, "rewind", key)
-            for key, old in part.items()
-        }
-        for part in parts_of(snapshot)
-    ]
-    return cast(_Originals, restructure(snapshot, parts))
+    leaves = {key: renewed(source[key].detach().clone(), then[key], "rewind", key) for key in then}
+    return replaced(snapshot, leaves)

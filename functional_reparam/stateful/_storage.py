@@ -13,7 +13,6 @@ from .._plan import Originals, Plan, flatten, parts_of
 from .._protocol import Tensors
 from .._supported import refuse_sharded
 from .._torch_private import (
-    BUFFERS,
     NON_PERSISTENT,
     PARAMETERS,
     WRAPPER_NAMES,
@@ -89,11 +88,9 @@ def _trainable(plan: Plan, given: Originals, tensors: Tensors, state: set[str]) 
         chosen = set(parts[0])
     elif not chosen:
         for name, slot in plan.survey.slots.items():
-            learns = slot.tensor.requires_grad and slot.kind != BUFFERS
-            roles = ("trainable", "input", "weight") if learns else ("trainable",)
             if name in plan.chains:
-                chosen |= {k for k, f in plan.chains[name].fields.items() if f.role in roles}
-            elif learns:
+                chosen |= plan.chains[name].trained_keys(slot.learns)
+            elif slot.learns:
                 chosen.add(name)
     return {key for key in chosen - state if is_inexact(tensors[key])}
 

@@ -13,6 +13,7 @@ from .._derive import derive
 from .._init import init
 from .._plan import bind
 from .._protocol import Tensors
+from .._tree import is_inexact
 
 # The error, as a share of the largest entry, that counts as rounding.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -122,10 +123,6 @@ def _nudged(tensor: Tensor) -> Tensor:
     """Each entry changes by less than a third, and so keeps its sign. Zeros change too."""
     noise = torch.randn_like(tensor)
     return tensor + 0.3 * noise / (1 + noise.abs()) * torch.where(tensor == 0, 1, tensor)
-
-
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def precise(dtype: torch.dtype) -> torch.dtype:

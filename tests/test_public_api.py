@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import functional_reparam as fr
 
@@ -35,6 +36,11 @@ def lines():
             for method, function in inspect.getmembers(value, inspect.isfunction):
                 if not method.startswith("_"):
                     yield f"{name}.{method}{signature(function)}"
+    layer = nn.Identity()
+    net = fr.as_module(layer, {}, {})
+    for method in set(dir(net)) - set(dir(layer)):
+        if not method.startswith("_"):
+            yield f"as_module().{method}{signature(getattr(net, method))}"
 
 
 def test_names_and_signatures_are_as_pinned():

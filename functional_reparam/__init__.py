@@ -1,19 +1,19 @@
 """Weights as functions of other tensors, for PyTorch, without mutating the module."""
 
 from . import interop, prune, testing
-from ._adapters import as_transform
-from ._assign import assign
-from ._derive import derive
-from ._edit import add_transforms, remove_transforms
-from ._init import init
-from ._layout import Layout
-from ._materialize import materialize, skeleton
-from ._names import select
-from ._protocol import Context, Field, Transform
-from ._recenter import recenter
-from ._reparametrize import reparametrize
-from ._summary import summary
-from ._tree import apply, clone, to
+from ._base.layout import Layout
+from ._base.protocol import Context, Field, Transform
+from ._base.tree import apply, clone, to
+from ._call.reparametrize import reparametrize
+from ._modules.select import select
+from ._originals.assign import assign
+from ._originals.derive import derive
+from ._originals.edit import add_transforms, remove_transforms
+from ._originals.init import init
+from ._originals.materialize import materialize, skeleton
+from ._originals.recenter import recenter
+from ._originals.summary import summary
+from ._weights.foreign.adapt import as_transform
 from .checkpoint import load, save, transforms_from_json, transforms_to_json
 from .stateful import as_module
 from .transforms import (

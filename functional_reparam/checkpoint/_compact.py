@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._chain import key_of
-from .._plan import Transforms, links_of
-from .._protocol import Transform
-from ._entries import pieces
+from .._base.dicts import Transforms
+from .._base.protocol import Transform
+from .._base.tensors import pieces
+from .._weights.chain import key_of
+from .._weights.plan import links_of
+from ._entries import PIECE
 from ._memory import Block
 from ._types import builtins
 from ._values import Path
@@ -93,6 +95,10 @@ def hidden_values(
         uses = sum(len(paths[id(member)]) for member in blocks[index].members)
         fits = mask.dtype == torch.bool and mask.shape == values.shape and values.dtype in _DTYPES
         # Zero times infinity is NaN, so a value that is not finite shows through its mask.
-        if fits and count == uses and all(piece.isfinite().all() for piece in pieces(values)):
+        if (
+            fits
+            and count == uses
+            and all(piece.isfinite().all() for piece in pieces(values, PIECE))
+        ):
             candidates.append((int(mask.count_nonzero()), index, mask_index))
     return {index: mask_index for _, index, mask_index in sorted(candidates, reverse=True)}

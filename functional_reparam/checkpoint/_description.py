@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
-from .._names import describe
-from .._plan import Transforms, links_of
+from .._base.dicts import Transforms
+from .._base.errors import describe
+from .._weights.plan import links_of
 from ._format import VERSION, Refusal, dump, expect, parse, require_version
 from ._links import LinkDecoder, LinkEncoder
 from ._types import Types, by_name, require_types

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.tensors import pieces
 from ._container import Array, hex_crc
 from ._format import CODES, Refusal, brief, dtype_name, dtype_named, expect, sizes
 
@@ -92,16 +93,6 @@ def is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
     return True
 
 
-def pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Small views that cover a tensor in row-major order. Equal shapes are cut alike."""
-    if tensor.numel() <= PIECE:
-        yield from [tensor] if tensor.numel() else []
-        return
-    rows = PIECE // (tensor.numel() // len(tensor))
-    for start in range(0, len(tensor), rows or 1):
-        yield from pieces(tensor[start : start + rows] if rows else tensor[start])
-
-
 def raw_bytes(tensor: Tensor) -> Any:
     """The memory of a contiguous CPU tensor, as a numpy array of bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
@@ -111,7 +102,7 @@ def is_binary(tensor: Tensor) -> bool:
     """Whether bits restore this tensor exactly. They would not restore a negative zero."""
     return tensor.dtype in CODES and all(
         np.array_equal(raw_bytes(piece), raw_bytes(piece.bool().to(piece.dtype)))
-        for piece in map(_on_cpu, pieces(tensor))
+        for piece in map(_on_cpu, pieces(tensor, PIECE))
     )
 
 
@@ -132,9 +123,9 @@ def write_entry(file: BinaryIO, entry: Entry, tensor: Tensor, mask: Tensor | Non
 
 
 def _encoded(entry: Entry, tensor: Tensor, mask: Tensor | None) -> Iterator[Any]:
-    parts = map(_on_cpu, pieces(tensor))
+    parts = map(_on_cpu, pieces(tensor, PIECE))
     if mask is not None:
-        for part, kept in zip(parts, pieces(mask), strict=True):
+        for part, kept in zip(parts, pieces(mask, PIECE), strict=True):
             yield raw_bytes(part.masked_select(kept.cpu()))
     elif entry.encoding == "bits":
         rest = np.empty(0, np.uint8)
@@ -173,7 +164,7 @@ class _Source:
             return self._add(self._read(tensor))  # Python starts no threads while it exits.
         tensor.zero_()  # New pages cost more than the reading, and this gets them on all cores.
         with ThreadPoolExecutor(max_workers=1) as worker:
-            for part in pieces(tensor):
+            for part in pieces(tensor, PIECE):
                 worker.submit(self._add, self._read(part))
 
 
@@ -187,12 +178,12 @@ def read_entry(file: BinaryIO, name: str, entry: Entry, mask: Tensor | None) -> 
     if mask is not None:
         if int(mask.count_nonzero()) != entry.count:
             raise Refusal(f"is damaged: the size of {brief(name)} disagrees with its mask.")
-        for part, kept in zip(pieces(tensor), pieces(mask), strict=True):
+        for part, kept in zip(pieces(tensor, PIECE), pieces(mask, PIECE), strict=True):
             values = source.take(int(kept.count_nonzero()), entry.dtype)
             part.zero_().masked_scatter_(kept, values)
     elif entry.encoding == "bits":
         rest = np.empty(0, np.uint8)
-        for part in pieces(tensor):
+        for part in pieces(tensor, PIECE):
             packed = source.take(-((len(rest) - part.numel()) // 8), torch.uint8).numpy()
             flags = np.concatenate([rest, np.unpackbits(packed, bitorder="little")])
             used, rest = np.split(flags, [part.numel()])
@@ -200,7 +191,7 @@ def read_entry(file: BinaryIO, name: str, entry: Entry, mask: Tensor | None) -> 
     elif tensor.is_contiguous():
         source.fill(tensor)
     else:
-        for part in pieces(tensor):
+        for part in pieces(tensor, PIECE):
             part.copy_(source.take(part.numel(), entry.dtype).view(part.shape))
     if hex_crc(source.checksum) != entry.crc32:
         raise Refusal(f"is damaged: the data of {brief(name)} does not match its checksum.")

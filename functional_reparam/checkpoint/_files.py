@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from .._names import describe
-from .._plan import Transforms
+from .._base.dicts import Transforms
+from .._base.errors import describe
 from ._atomic import replacing
 from ._compact import hidden_values, mask_keys
 from ._container import header_bytes, locate, read_header

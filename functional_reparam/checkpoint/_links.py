@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, distributions, nn
 
-from .._adapters import as_transform
-from .._names import describe
-from .._protocol import Transform
-from .._torch_private import BOOKKEEPING, BUFFERS, CHILDREN, NON_PERSISTENT, PARAMETERS
+from .._base.errors import describe
+from .._base.protocol import Transform
+from .._base.torch_private import BOOKKEEPING, BUFFERS, CHILDREN, NON_PERSISTENT, PARAMETERS
+from .._weights.foreign.adapt import as_transform
 from ._entries import raw_bytes
 from ._format import Refusal, brief, dtype_name, dtype_named, expect, sizes
 from ._types import CONSTANT_CONSTRAINTS, DISTRIBUTION_ARGUMENTS, DISTRIBUTIONS, LAYERS, is_ours

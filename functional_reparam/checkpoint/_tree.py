@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import has_values, unwrapped
+from .._base.torch_private import has_values, unwrapped
 from ._container import METADATA
 from ._entries import Entry, is_binary
 from ._format import MAX_DIMENSIONS

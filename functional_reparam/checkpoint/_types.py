@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 from torch import distributions, nn
 from torch.distributions import constraints
 
-from .._names import describe, listing
-from .._protocol import Context, Field
-from .._sealed import is_stock
+from .._base.errors import describe, listing
+from .._base.protocol import Context, Field
+from .._modules.layers import is_stock
 from ._format import Refusal, expect
 
 Types: TypeAlias = Iterable[Callable[..., Any]] | Mapping[str, Callable[..., Any]]

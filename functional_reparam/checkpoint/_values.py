@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._names import describe
+from .._base.errors import describe
 from ._format import MAX_DEPTH, Refusal, brief, dtype_name, dtype_named, expect, too_deep
 from ._types import builtins
 

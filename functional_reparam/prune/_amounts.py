@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
-from .._names import describe
+from .._base import torch_private as private
+from .._base.errors import describe
 from ._targets import Targets, anywhere, on_host
 
 Number: TypeAlias = float | Tensor

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._derive import derive_all
-from .._names import describe
-from .._plan import bind
-from .._protocol import Tensors
-from .._run import Options, run
+from .._base.errors import describe
+from .._base.protocol import Tensors
+from .._call.options import Options
+from .._call.run import run
+from .._weights.derive import derive_all
+from .._weights.plan import bind
 from ._targets import Targets, whole
 
 

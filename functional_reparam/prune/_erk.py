@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .._names import Patterns
-from .._plan import Originals, Transforms
+from .._base.dicts import Originals, Transforms
+from .._base.globs import Patterns
 from ._amounts import Amount, Number, fraction, real
 from ._targets import Targets
 

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from .._names import Patterns, describe, listing
-from .._plan import Originals, Transforms
+from .._base.dicts import Originals, Transforms
+from .._base.errors import describe, listing
+from .._base.globs import Patterns
 from . import _pools as pools
 from ._amounts import Amount, Number, amounts
 from ._patterns import Block, Channel, NofM

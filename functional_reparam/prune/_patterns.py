@@ -8,9 +8,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from ..transforms._shared import require_count
+from .._base.errors import require_count
+from .._base.rows import from_rows, known_layout, to_rows, transposed
 from ._targets import Target
-from ._views import arrange, from_rows, known_layout
 
 
 @dataclass(frozen=True)
@@ -152,9 +152,7 @@ def _blocks(shape: tuple[int, ...], block: tuple[int, ...]) -> Grouping:
 def _channels(target: Target, side: str) -> Grouping:
     chain = target.chain
     layout = known_layout(target.name, chain.shape, chain.layout, f"Channel(dim={side!r})")
-    if side == "in":
-        # The inputs of a layer are the outputs of its transpose.
-        layout = type(layout)(layout.in_dim, layout.out_dim, layout.groups)
+    layout = transposed(layout) if side == "in" else layout
     return Grouping(
-        lambda x: arrange(x, layout).flatten(2), lambda x: from_rows(x, chain.shape, layout)
+        lambda x: to_rows(x, layout), lambda x: from_rows(x, chain.shape, layout).contiguous()
     )

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from .._base.rows import from_runs, known_layout, require_runs, rows_shape, to_runs
 from ._amounts import Amount
 from ._patterns import Block, Channel, NofM, grouping
 from ._radix import prune_together
 from ._ranking import Ranking, count_true
 from ._select import prune_entries, prune_groups
 from ._targets import Target, anywhere, on_host
-from ._views import fan_in, from_rows, known_layout, require_runs, to_rows
 
 
 def _title(pool: list[Target]) -> str:
@@ -32,11 +32,14 @@ def per_output(target: Target, ranking: Ranking, amount: Amount) -> Tensor:
     """Single entries, against those that feed the same output."""
     shape, title = target.chain.shape, f"an output of {target.name!r}"
     layout = known_layout(target.name, shape, target.chain.layout, "over='output'")
-    alive = to_rows(ranking.alive, layout)
+    inputs = rows_shape(shape, layout)[1]
+    alive = to_runs(ranking.alive, layout, inputs)
     count, pruned = amount.entries(alive.shape[-1], title), (~alive).sum(-1)
     if anywhere(on_host(pruned) > count):
         raise amount.too_low(pruned, alive.shape[-1], title)
-    return from_rows(prune_entries(to_rows(ranking.values(), layout), alive, count), shape, layout)
+    return from_runs(
+        prune_entries(to_runs(ranking.values(), layout, inputs), alive, count), shape, layout
+    )
 
 
 def n_of_m(target: Target, ranking: Ranking, pattern: NofM) -> Tensor:
@@ -47,8 +50,8 @@ def n_of_m(target: Target, ranking: Ranking, pattern: NofM) -> Tensor:
     if anywhere(pruned > size // pattern.m * (pattern.m - pattern.n)):
         amount = Amount(1 - pattern.n / pattern.m, f"{pattern}, with sparsity")
         raise amount.too_low(pruned, size, repr(target.name))
-    scores, alive = (to_rows(x, layout, pattern.m) for x in (ranking.values(), ranking.alive))
-    return from_rows(prune_entries(scores, alive, pattern.m - pattern.n), shape, layout)
+    scores, alive = (to_runs(x, layout, pattern.m) for x in (ranking.values(), ranking.alive))
+    return from_runs(prune_entries(scores, alive, pattern.m - pattern.n), shape, layout)
 
 
 def structured(
@@ -87,13 +90,12 @@ def _blocks_per_output(
             f"With over='output' a block must lie inside one of the {layout.groups} groups of "
             f"{target.name!r}, of shape {shape}. Choose a block that divides a group."
         )
-    amount.entries(fan_in(shape, layout), f"an output of {target.name!r}")
+    amount.entries(rows_shape(shape, layout)[1], f"an output of {target.name!r}")
     height = shape[layout.out_dim] // max(norms.shape[layout.out_dim], 1)
-    size, title = height * fan_in(shape, layout), f"a row of blocks of {target.name!r}"
-    rows = _nearest(
-        to_rows(norms, layout), to_rows(alive, layout), size, [width], amount, height, title
-    )
-    return from_rows(rows, norms.shape, layout)
+    size, title = height * rows_shape(shape, layout)[1], f"a row of blocks of {target.name!r}"
+    blocks = [to_runs(x, layout, rows_shape(norms.shape, layout)[1]) for x in (norms, alive)]
+    rows = _nearest(blocks[0], blocks[1], size, [width], amount, height, title)
+    return from_runs(rows, norms.shape, layout)
 
 
 def _nearest(

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
-from ._ranking import Ranking, is_eager, pieces
+from .._base import torch_private as private
+from ._ranking import Ranking, flat_pieces, is_eager
 from ._select import prune_entries
 
 _DIGIT = 16
@@ -75,7 +75,7 @@ def _threshold(rankings: Sequence[Ranking], count: int, dtype: torch.dtype) -> t
         first = key << _DIGIT
         if shift > _DIGIT and histogram[found] * 16 < totals[-1]:
             # Double precision has several digits to go, and now only a few keys matter.
-            narrowed = list(pieces(_collect(all_keys(), shift, key, int(histogram[found]))))
+            narrowed = list(flat_pieces(_collect(all_keys(), shift, key, int(histogram[found]))))
             count -= below
     return key, count - below
 
@@ -96,7 +96,7 @@ def _by_histograms(rankings: Sequence[Ranking], count: int, dtype: torch.dtype) 
         return masks
     threshold, ties = _threshold(rankings, count, dtype)
     for ranking, mask in zip(rankings, masks, strict=True):
-        for piece, kept in zip(ranking.pieces(), pieces(mask), strict=True):
+        for piece, kept in zip(ranking.pieces(), flat_pieces(mask), strict=True):
             keys = _keys(piece, dtype)
             if not ties:
                 torch.ge(keys, threshold, out=kept)

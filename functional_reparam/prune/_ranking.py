@@ -1,13 +1,13 @@
 """One tensor's scores, beside the entries that are still in the running."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
+from .._base import torch_private as private
+from .._base.tensors import pieces
 from ._targets import Target, on_host, whole
 
 # Entries handled at a time: the temporaries of a piece stay in the processor's cache.
@@ -40,19 +40,13 @@ class Ranking:
 
     def pieces(self) -> Iterator["Ranking"]:
         """Flat parts, in the order of the entries."""
-        for source, alive in zip(pieces(self.source), pieces(self.alive), strict=True):
+        for source, alive in zip(flat_pieces(self.source), flat_pieces(self.alive), strict=True):
             yield Ranking(source, alive, self.absolute)
 
 
-def pieces(tensor: Tensor) -> Iterator[Tensor]:
+def flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Flat parts of a tensor in row-major order, with no large copy whatever its strides."""
-    if tensor.numel() <= PIECE:
-        if tensor.numel():
-            yield tensor.reshape(-1)
-        return
-    rows = PIECE // math.prod(tensor.shape[1:])
-    for part in tensor.split(rows) if rows else tensor.unbind():
-        yield from pieces(part)
+    return (piece.reshape(-1) for piece in pieces(tensor, PIECE))
 
 
 def is_eager(tensor: Tensor) -> bool:

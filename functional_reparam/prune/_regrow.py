@@ -6,9 +6,9 @@ from typing import Literal, cast
 import torch
 from torch import Tensor, nn
 
-from .._names import Patterns
-from .._plan import OriginalsT, Transforms, replaced
-from .._protocol import Tensors
+from .._base.dicts import OriginalsT, Transforms, replaced
+from .._base.globs import Patterns
+from .._base.protocol import Tensors
 from ._amounts import Number, amounts
 from ._radix import prune_together
 from ._ranking import Ranking, count_true, rank, refuse_nan

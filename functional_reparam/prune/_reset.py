@@ -7,7 +7,7 @@ import optree
 import torch
 from torch import Tensor
 
-from .._names import describe, listing, suggest
+from .._base.errors import describe, listing, suggest
 from ._targets import placed_like
 
 _State = TypeVar("_State")

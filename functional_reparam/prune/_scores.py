@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .. import _torch_private as private
-from .._names import Patterns, describe, listing, require_generator
-from .._plan import Originals, Transforms
-from .._protocol import Context, Tensors
-from ..transforms._shared import widen
+from .._base import torch_private as private
+from .._base.dicts import Originals, Transforms
+from .._base.errors import describe, listing, require_generator
+from .._base.globs import Patterns
+from .._base.protocol import Context, Tensors
+from .._base.tensors import widen
 from ._calibration import derived_weights, each, network
 from ._targets import Targets
 

@@ -7,13 +7,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .. import _torch_private as private
-from .._autocast import without_autocast
-from .._chain import Chain
-from .._names import Patterns, as_patterns, describe, listing, matches, suggest
-from .._plan import Originals, Plan, Transforms, bind
-from .._protocol import Tensors
-from .._tree import leaf_like, refuse_differentiated
+from .._base import torch_private as private
+from .._base.autocast import without_autocast
+from .._base.dicts import Originals, Transforms
+from .._base.errors import describe, listing, suggest
+from .._base.globs import Patterns, as_patterns, matches
+from .._base.protocol import Tensors
+from .._base.tensors import leaf_like, refuse_differentiated
+from .._weights.chain import Chain
+from .._weights.plan import Plan, bind
 from ..transforms import Mask
 
 _Value = TypeVar("_Value")

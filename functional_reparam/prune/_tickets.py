@@ -6,15 +6,9 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from .._names import describe, listing
-from .._plan import (
-    Originals,
-    OriginalsT,
-    Plan,
-    Transforms,
-    flatten,
-    replaced,
-)
+from .._base.dicts import Originals, OriginalsT, Transforms, flatten, replaced
+from .._base.errors import describe, listing
+from .._weights.plan import Plan
 from ..transforms import Mask
 from ._radix import prune_together
 from ._ranking import Ranking, count_true

@@ -6,11 +6,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors, Transform
-from ..transforms._shared import require_count, widen
+from .._base.errors import require_count
+from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.rows import from_runs, known_layout, require_runs, rows_shape, to_runs
+from .._base.tensors import widen
 from ._amounts import fraction
 from ._select import prune_entries
-from ._views import from_rows, known_layout, require_runs, to_rows
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class TopK(Transform):
         if self.over == "tensor":
             count = round(self.sparsity * scores.numel())
             return prune_entries(scores.reshape(-1), None, count).reshape(ctx.shape)
-        rows = to_rows(scores, ctx.layout, None if self.over == "output" else self.over)
+        inputs = rows_shape(ctx.shape, ctx.layout)[1]
+        rows = to_runs(scores, ctx.layout, inputs if self.over == "output" else self.over)
         kept = prune_entries(rows, None, round(self.sparsity * rows.shape[-1]))
-        return from_rows(kept, ctx.shape, ctx.layout)
+        return from_runs(kept, ctx.shape, ctx.layout)

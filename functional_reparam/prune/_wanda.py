@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .. import _recurrent
-from .._autocast import without_autocast
-from .._names import Patterns, listing
-from .._plan import Originals, Transforms
-from .._protocol import Tensors
-from ..transforms._shared import squared
+from .._base.autocast import without_autocast
+from .._base.dicts import Originals, Transforms
+from .._base.errors import listing
+from .._base.globs import Patterns
+from .._base.protocol import Tensors
+from .._base.tensors import squared
+from .._call import recurrent
 from ._calibration import call, derived_weights, each, network
 from ._targets import Targets, anywhere
 
@@ -231,6 +232,6 @@ def _attention(*args: Any, **kwargs: Any) -> Any:
 
 
 # Operations that hide their products, and versions of them that do not.
-_OPENED: dict[Any, Callable[..., Any]] = _recurrent.REPLACEMENTS | {
+_OPENED: dict[Any, Callable[..., Any]] = recurrent.REPLACEMENTS | {
     functional.multi_head_attention_forward: _attention
 }

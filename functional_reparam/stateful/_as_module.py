@@ -3,18 +3,20 @@
 import torch
 from torch import nn
 
-from .._chain import Chain
-from .._factored import can_factor
-from .._layout import ASSUMED
-from .._names import Slot, describe, holder, listing
-from .._norm_layers import statistics_of
-from .._plan import Originals, Plan, Transforms, bind
-from .._protocol import Tensors
-from .._references import References
-from .._replica import Replica
-from .._supported import PART
-from .._torch_private import BUFFERS, NON_PERSISTENT, PARAMETERS, is_compile_wrapper
-from .._writes import written_parameters
+from .._base.dicts import Originals, Transforms
+from .._base.errors import describe, listing
+from .._base.layout import ASSUMED
+from .._base.protocol import Tensors
+from .._base.torch_private import BUFFERS, NON_PERSISTENT, PARAMETERS, is_compile_wrapper
+from .._call.writes import written_parameters
+from .._modules.layers import statistics_of
+from .._modules.survey import Slot, holder
+from .._modules.unsupported import PART
+from .._replica.references import References
+from .._replica.replica import Replica
+from .._weights.chain import Chain
+from .._weights.factored import can_factor
+from .._weights.plan import Plan, bind
 from ._calls import Calls, Part, lost_write
 from ._classes import convert
 from ._storage import METHODS, Ledger, keep_ledger, take

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import (
+from .._base.torch_private import (
     backward_pass,
     is_sharded,
     never_traced,

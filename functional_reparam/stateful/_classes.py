@@ -12,10 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._factored import Deferred
-from .._sealed import is_stock
-from .._supported import PART
-from .._torch_private import (
+from .._base.torch_private import (
     RNN_NAMES,
     RNN_REFRESH,
     RNN_WEIGHT_REFS,
@@ -23,6 +20,9 @@ from .._torch_private import (
     asked_by_bookkeeper,
     break_graph,
 )
+from .._modules.layers import is_stock
+from .._modules.unsupported import PART
+from .._weights.factored import Deferred
 from ._calls import Calls, Frame, Part, close_frame, in_call, lost_write, open_frame
 from ._reads import read
 from ._storage import METHODS

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .._factored import Deferred
-from .._protocol import Tensors
-from .._torch_private import version, view_base
+from .._base.protocol import Tensors
+from .._base.torch_private import version, view_base
+from .._weights.factored import Deferred
 from ._weights import Value
 
 

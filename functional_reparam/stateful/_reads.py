@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from .._state import differs
-from .._torch_private import backward_pass, never_traced, saving_hook, unobserved, version
+from .._base.tensors import differs
+from .._base.torch_private import backward_pass, never_traced, saving_hook, unobserved, version
 from ._calls import PLAIN, WAITING, Call, Calls, Frame, current, recomputed, region_now
 from ._lean import Lean
 from ._weights import Draw, Site, Value, random_state, same_random_state

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._names import Survey, describe, suggest
-from .._norm_layers import statistics_of
-from .._plan import Originals, Plan, flatten, parts_of
-from .._protocol import Tensors
-from .._supported import refuse_sharded
-from .._torch_private import (
+from .._base.dicts import Originals, flatten, parts_of
+from .._base.errors import describe, suggest
+from .._base.protocol import Tensors
+from .._base.tensors import is_inexact, refuse_differentiated, refuse_sharded
+from .._base.torch_private import (
     NON_PERSISTENT,
     PARAMETERS,
     WRAPPER_NAMES,
@@ -20,7 +19,9 @@ from .._torch_private import (
     is_dtensor,
     is_sharded,
 )
-from .._tree import is_inexact, refuse_differentiated
+from .._modules.layers import statistics_of
+from .._modules.survey import Survey
+from .._weights.plan import Plan
 
 LEDGER = "_reparam_ledger"
 

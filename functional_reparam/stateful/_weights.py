@@ -8,12 +8,12 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from .._adapters import ModuleTransform
-from .._autocast import without_autocast
-from .._chain import Chain
-from .._factored import Deferred
-from .._protocol import Tensors
-from .._torch_private import BUFFERS, PARAMETERS, has_values, is_dtensor, unobserved
+from .._base.autocast import without_autocast
+from .._base.protocol import Tensors
+from .._base.torch_private import BUFFERS, PARAMETERS, has_values, is_dtensor, unobserved
+from .._weights.chain import Chain
+from .._weights.factored import Deferred
+from .._weights.foreign.adapt import ModuleTransform
 
 Value: TypeAlias = Tensor | Deferred
 

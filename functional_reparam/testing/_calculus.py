@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.func import grad, jvp, vmap
 
-from .._protocol import Tensors
+from .._base.protocol import Tensors
 from ._subject import require, require_all_close
 
 Function: TypeAlias = Callable[[Tensors], Tensor]

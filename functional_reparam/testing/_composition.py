@@ -6,7 +6,7 @@ from types import FunctionType
 import torch
 from torch import Tensor
 
-from .._protocol import Tensors
+from .._base.protocol import Tensors
 from ._calculus import Plane, as_leaves, gradients, require_vmap_is_loop, with_gradients
 from ._fast_paths import linear_paths
 from ._subject import Start, Subject, require_all_close, require_close

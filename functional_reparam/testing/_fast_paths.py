@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._chain import Link
-from .._protocol import Context, Tensors
+from .._base.protocol import Context, Tensors
+from .._weights.chain import Link
 from ._calculus import Function, Plane, require_vmap_is_loop, stack, with_gradients
 from ._subject import Start, Subject, require, require_all_close, require_close
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._chain import Chain
-from .._derive import derive
-from .._init import init
-from .._plan import bind
-from .._protocol import Tensors
-from .._tree import is_inexact
+from .._base.protocol import Tensors
+from .._base.tensors import is_inexact
+from .._originals.derive import derive
+from .._originals.init import init
+from .._weights.chain import Chain
+from .._weights.plan import bind
 
 # The error, as a share of the largest entry, that counts as rounding.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._names import describe, suggest
-from .._plan import Plan
+from .._base.errors import describe, suggest
+from .._weights.plan import Plan
 from . import _composition, _fast_paths, _values
 from ._subject import Subject
 

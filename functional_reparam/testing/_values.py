@@ -6,10 +6,10 @@ import pickle
 import torch
 from torch import Tensor
 
-from .._assign import assign
-from .._derive import derive
-from .._plan import as_links
-from .._protocol import Tensors, Transform
+from .._base.protocol import Tensors, Transform
+from .._originals.assign import assign
+from .._originals.derive import derive
+from .._weights.plan import as_links
 from ._calculus import as_leaves, gradients
 from ._subject import Start, Subject, in_double, precise, require, require_close, tolerance
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors
-from ._matrix import MatrixTransform, diagonal, identity, largest, lifted, margin, slack
-from ._shared import require_count, require_number, widen
+from .._base.errors import require_count, require_number
+from .._base.protocol import Context, Field, Tensors
+from .._base.tensors import slack, widen
+from ._matrix import MatrixTransform, diagonal, identity, largest, lifted, margin
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import WEIGHT_NORM, WEIGHT_NORM_BACKWARD, is_plain_autograd
+from .._base.torch_private import WEIGHT_NORM, WEIGHT_NORM_BACKWARD, is_plain_autograd
 
 
 def fused_weight_norm(x: Tensor, magnitude: Tensor) -> Tensor | None:

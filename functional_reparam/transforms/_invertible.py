@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors
+from .._base.protocol import Context, Field, Tensors
+from .._base.tensors import widen
 from ._matrix import MatrixTransform, diagonal, identity, lifted
-from ._shared import widen
 
 
 @dataclass(frozen=True)

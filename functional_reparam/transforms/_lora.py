@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._protocol import Context, Field, Tensors, Transform
-from .._torch_private import in_torch_func
-from ._channels import as_rows, from_rows, rows_shape
-from ._shared import or_one, require_choice, require_count, squared, widen
+from .._base.errors import require_choice, require_count
+from .._base.layout import Layout
+from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.rows import from_rows, rows_shape, to_rows, transposed
+from .._base.tensors import or_one, squared, widen
+from .._base.torch_private import in_torch_func
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class _Factors(Transform):
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         _require_dimensions(self, ctx, 2)
-        outputs, inputs = rows_shape(ctx, ctx.layout.out_dim)
+        outputs, inputs = rows_shape(ctx.shape, ctx.layout)
         return {
             "lora_A": Field((self.rank, inputs), "trainable"),
             "lora_B": Field((outputs, self.rank), "trainable"),
@@ -50,7 +52,7 @@ class _Factors(Transform):
 
     def init(self, weight: Tensor, ctx: Context) -> tuple[Tensor, Tensors]:
         like = _adapter_like(self, weight, ctx)
-        outputs, inputs = rows_shape(ctx, ctx.layout.out_dim)
+        outputs, inputs = rows_shape(ctx.shape, ctx.layout)
         a, b = like.new_zeros(self.rank, inputs), like.new_zeros(outputs, self.rank)
         if ctx.layout.lookup:  # With a random A, padding and unseen tokens would move with B.
             b = b + ctx.randn(b.shape, like.real)
@@ -60,7 +62,7 @@ class _Factors(Transform):
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         rows = _add_product(weight, own["lora_A"], own["lora_B"], -self.scaling, ctx)
-        return from_rows(rows, ctx, ctx.layout.out_dim).to(weight.dtype), own
+        return from_rows(rows, ctx.shape, ctx.layout).to(weight.dtype), own
 
     def _add_to_output(self, output: Tensor, own: Tensors, input: Tensor) -> Tensor:
         """`output + s · input Aᵀ Bᵀ`, in the wider of the output's and the factors' dtypes."""
@@ -104,7 +106,7 @@ class LoRA(_Factors):
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         rows = _add_product(x, own["lora_A"], own["lora_B"], self.scaling, ctx)
-        return from_rows(rows, ctx, ctx.layout.out_dim).to(x.dtype)
+        return from_rows(rows, ctx.shape, ctx.layout).to(x.dtype)
 
     def linear(
         self, x: Tensor, own: Tensors, ctx: Context, input: Tensor, bias: Tensor | None
@@ -143,7 +145,7 @@ class DoRA(_Factors):
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         factors = super().fields(ctx)
-        return factors | {"magnitude": Field(rows_shape(ctx, ctx.layout.out_dim)[:1], "trainable")}
+        return factors | {"magnitude": Field(rows_shape(ctx.shape, ctx.layout)[:1], "trainable")}
 
     def init(self, weight: Tensor, ctx: Context) -> tuple[Tensor, Tensors]:
         _, own = super().init(weight, ctx)
@@ -153,13 +155,13 @@ class DoRA(_Factors):
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         x, _ = super().right_inverse(weight, own, ctx)
-        magnitude = squared(as_rows(weight, ctx, ctx.layout.out_dim)).sum(-1).sqrt()
+        magnitude = squared(to_rows(weight, ctx.layout)).sum(-1).sqrt()
         return x, own | {"magnitude": magnitude.to(own["magnitude"].dtype)}
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         rows = _add_product(x, own["lora_A"], own["lora_B"], self.scaling, ctx)
         gain = own["magnitude"] / _norm(rows.detach() if self.detach_norm else rows)
-        return from_rows(rows * gain[:, None], ctx, ctx.layout.out_dim).to(x.dtype)
+        return from_rows(rows * gain[:, None], ctx.shape, ctx.layout).to(x.dtype)
 
     def linear(
         self, x: Tensor, own: Tensors, ctx: Context, input: Tensor, bias: Tensor | None
@@ -207,20 +209,20 @@ class IA3(Transform):
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         _require_dimensions(self, ctx, 1 if self.dim == "out" else 2)
-        return {"ia3_l": Field(rows_shape(ctx, self._dim(ctx))[:1], "trainable")}
+        return {"ia3_l": Field(rows_shape(ctx.shape, self._layout(ctx))[:1], "trainable")}
 
     def init(self, weight: Tensor, ctx: Context) -> tuple[Tensor, Tensors]:
         like = _adapter_like(self, weight, ctx)
-        return weight, {"ia3_l": like.new_ones(rows_shape(ctx, self._dim(ctx))[:1])}
+        return weight, {"ia3_l": like.new_ones(rows_shape(ctx.shape, self._layout(ctx))[:1])}
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
-        dim = self._dim(ctx)
-        rows = as_rows(weight, ctx, dim) / or_one(own["ia3_l"])[:, None]
-        return from_rows(rows, ctx, dim).to(weight.dtype), own
+        layout = self._layout(ctx)
+        rows = to_rows(weight, layout) / or_one(own["ia3_l"])[:, None]
+        return from_rows(rows, ctx.shape, layout).to(weight.dtype), own
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        dim = self._dim(ctx)
-        return from_rows(as_rows(x, ctx, dim) * own["ia3_l"][:, None], ctx, dim).to(x.dtype)
+        layout = self._layout(ctx)
+        return from_rows(to_rows(x, layout) * own["ia3_l"][:, None], ctx.shape, layout).to(x.dtype)
 
     def linear(
         self, x: Tensor, own: Tensors, ctx: Context, input: Tensor, bias: Tensor | None
@@ -232,8 +234,8 @@ class IA3(Transform):
         output = base * own["ia3_l"]
         return (output if bias is None else output + bias).to(base.dtype)
 
-    def _dim(self, ctx: Context) -> int:
-        return ctx.layout.out_dim if self.dim == "out" else ctx.layout.in_dim
+    def _layout(self, ctx: Context) -> Layout:
+        return ctx.layout if self.dim == "out" else transposed(ctx.layout)
 
 
 def _add_product(x: Tensor, a: Tensor, b: Tensor, scaling: float, ctx: Context) -> Tensor:
@@ -242,7 +244,7 @@ def _add_product(x: Tensor, a: Tensor, b: Tensor, scaling: float, ctx: Context) 
     b = b if scaling == 1 else b * scaling
     if len(ctx.shape) == 2 and ctx.layout.out_dim == 1 and ctx.layout.groups == 1:
         return torch.addmm(x, a.mT, b.mT).mT  # In the memory order of X.
-    return torch.addmm(as_rows(x, ctx, ctx.layout.out_dim), b, a)
+    return torch.addmm(to_rows(x, ctx.layout), b, a)
 
 
 def _promoted(x: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors
+from .._base.errors import require_count
+from .._base.protocol import Context, Field, Tensors
+from .._base.tensors import or_one
 from ._matrix import MatrixTransform, largest, rounding
-from ._shared import or_one, require_count
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors, Transform
-from .._torch_private import BEFORE_2_13, in_torch_func, is_jit_tracing, is_plain_autograd
-from ._shared import or_one
+from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.tensors import or_one
+from .._base.torch_private import BEFORE_2_13, in_torch_func, is_jit_tracing, is_plain_autograd
 
 # Below this many entries, a second buffer costs less than a Python autograd function does.
 _LARGE = 64 * 1024

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Transform
-from ._shared import as_matrix, from_matrix, matrix_shape, or_one, require_decomposable, resolve_dim
+from .._base.protocol import Context, Transform
+from .._base.tensors import or_one
+from ._shared import as_matrix, from_matrix, matrix_shape, require_decomposable, resolve_dim
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,6 @@ def diagonal(x: Tensor) -> Tensor:
 def largest(values: Tensor) -> Tensor:
     """The size of each matrix, from its singular values or eigenvalues."""
     return values.abs().amax(-1, keepdim=True)
-
-
-def slack(dtype: torch.dtype) -> float:
-    """How far rounding can carry a singular value or an eigenvalue, as a share of the largest."""
-    eps = torch.finfo(dtype).eps
-    return eps if eps > 1e-4 else 64 * eps
 
 
 def rounding(values: Tensor, dtype: torch.dtype) -> Tensor:

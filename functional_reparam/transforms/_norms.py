@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors, Transform
-from .._torch_private import any_in_batch, has_values
+from .._base.errors import require_number
+from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.tensors import or_one, squared
+from .._base.torch_private import any_in_batch, has_values
 from ._fused_norm import fused_weight_norm
-from ._shared import Dim, or_one, require_dim, require_number, resolve_dim, squared
+from ._shared import Dim, require_dim, resolve_dim
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors
+from .._base.errors import require_choice
+from .._base.protocol import Context, Field, Tensors
 from ._matrix import MatrixTransform, identity
-from ._shared import require_choice
 from ._stiefel import MAPS, Map, nearest_orthonormal, orthonormal
 
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._protocol import Context, Field, Tensors, Transform
-from .._torch_private import any_in_batch, has_values
-from ._channels import as_rows, from_rows, rows_shape
-from ._shared import or_one, require_choice, require_count, widen
+from .._base.errors import require_choice, require_count
+from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.rows import from_rows, rows_shape, to_rows
+from .._base.tensors import or_one, widen
+from .._base.torch_private import any_in_batch, has_values
 
 _MOST_BITS = 16
 # The search for a grid that a weight already lies on takes one pass for each level.
@@ -174,12 +175,12 @@ class Quantize(Transform):
     def _matrix_shape(self, ctx: Context) -> tuple[int, int]:
         if self._is_one_channel(ctx):
             return 1, math.prod(ctx.shape)
-        return rows_shape(ctx, ctx.layout.out_dim)
+        return rows_shape(ctx.shape, ctx.layout)
 
     def _split(self, x: Tensor, ctx: Context) -> Tensor:
         channels, groups, size = self._sizes(ctx)
         whole = self._is_one_channel(ctx)
-        rows = widen(x.reshape(1, -1) if whole else as_rows(x, ctx, ctx.layout.out_dim))
+        rows = widen(x.reshape(1, -1) if whole else to_rows(x, ctx.layout))
         if rows.shape[1] < groups * size:  # Zeros change no range, which always includes them.
             rows = functional.pad(rows, (0, groups * size - rows.shape[1]))
         return rows.reshape(channels, groups, size)
@@ -188,7 +189,7 @@ class Quantize(Transform):
         rows = groups.flatten(1)[:, : self._matrix_shape(ctx)[1]]
         if self._is_one_channel(ctx):
             return rows.reshape(ctx.shape)
-        return from_rows(rows, ctx, ctx.layout.out_dim)
+        return from_rows(rows, ctx.shape, ctx.layout)
 
 
 def _straight_through(x: Tensor, value: Tensor) -> Tensor:

@@ -3,47 +3,12 @@
 import math
 from typing import Any, Literal, TypeAlias
 
-import torch
 from torch import Tensor
 
-from .._protocol import Context
-from .._torch_private import any_in_batch, has_values
+from .._base.protocol import Context
+from .._base.torch_private import any_in_batch, has_values
 
 Dim: TypeAlias = int | Literal["out"]
-
-
-def require_count(owner: object, option: str, least: int = 1) -> None:
-    """Refuse an option that is not a whole number of at least `least`."""
-    value = getattr(owner, option)
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise ValueError(
-            f"{type(owner).__name__}'s {option} must be a whole number of at least {least}, "
-            f"not {value!r}."
-        )
-
-
-def require_choice(owner: object, option: str, choices: tuple[object, ...]) -> None:
-    """Refuse an option that is none of `choices`."""
-    value = getattr(owner, option)
-    if not any(type(value) is type(choice) and value == choice for choice in choices):
-        raise ValueError(
-            f"{type(owner).__name__}'s {option} must be one of {choices}, not {value!r}."
-        )
-
-
-def require_number(
-    owner: object, option: str, *, above: float | None = None, least: float = 0
-) -> None:
-    """Refuse an option that is not a finite number above `above`, or else from `least` up."""
-    value = getattr(owner, option)
-    is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-    if not (
-        is_number and value < math.inf and (value >= least if above is None else value > above)
-    ):
-        bound = f"of at least {least}" if above is None else f"greater than {above}"
-        raise ValueError(
-            f"{type(owner).__name__}'s {option} must be a finite number {bound}, not {value!r}."
-        )
 
 
 def require_dim(owner: Any, whole: bool) -> None:
@@ -97,19 +62,3 @@ def from_matrix(matrix: Tensor, ctx: Context, dim: int) -> Tensor:
         return matrix if dim == -2 else matrix.mT
     others = [size for index, size in enumerate(ctx.shape, -ndim) if index != dim]
     return matrix.reshape(*matrix.shape[:-1], *others).movedim(-ndim, dim)
-
-
-def widen(x: Tensor) -> Tensor:
-    """At least single precision, which sums of squares and linear algebra need."""
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
-
-
-def squared(x: Tensor) -> Tensor:
-    """|x|², smooth at zero also for complex numbers."""
-    x = widen(x)
-    return (x * x.conj()).real if x.is_complex() else x * x
-
-
-def or_one(divisor: Tensor) -> Tensor:
-    """Ones in place of zeros, so that zeros divide to zeros with finite derivatives."""
-    return divisor + (divisor == 0)

@@ -7,9 +7,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors
-from ._matrix import MatrixTransform, double, largest, lifted, slack
-from ._shared import require_choice, require_count, require_number, widen
+from .._base.errors import require_choice, require_count, require_number
+from .._base.protocol import Context, Field, Tensors
+from .._base.tensors import slack, widen
+from ._matrix import MatrixTransform, double, largest, lifted
 from ._stiefel import MAPS, Map, nearest_orthonormal, orthonormal
 
 _Parts: TypeAlias = tuple[Tensor, Tensor, Tensor]

@@ -5,20 +5,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors, Transform
-from ._shared import (
-    Dim,
-    as_matrix,
-    matrix_shape,
-    or_one,
-    require_choice,
-    require_count,
-    require_decomposable,
-    require_dim,
-    resolve_dim,
-    squared,
-    widen,
-)
+from .._base.errors import require_choice, require_count
+from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.tensors import or_one, squared, widen
+from ._shared import Dim, as_matrix, matrix_shape, require_decomposable, require_dim, resolve_dim
 
 
 @dataclass(frozen=True)

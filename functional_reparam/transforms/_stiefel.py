@@ -14,8 +14,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from .._base.tensors import widen
 from ._matrix import diagonal, identity
-from ._shared import widen
 
 Map: TypeAlias = Literal["matrix_exp", "cayley", "householder"]
 

@@ -6,9 +6,9 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from .._protocol import Context, Field, Tensors
+from .._base.errors import require_choice
+from .._base.protocol import Context, Field, Tensors
 from ._matrix import MatrixTransform
-from ._shared import require_choice
 
 
 @dataclass(frozen=True)

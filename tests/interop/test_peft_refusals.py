@@ -21,7 +21,7 @@ from transformers.pytorch_utils import Conv1D
 
 import functional_reparam as fr
 from functional_reparam.interop import from_peft, to_peft
-from functional_reparam.interop._peft_config import (
+from functional_reparam.interop._peft.config import (
     _NOT_IMPLEMENTED,
     _WITHOUT_EFFECT,
     Config,

@@ -1,0 +1,1 @@
+"""What needs no module: the protocol, error wording, and helpers for dicts and tensors."""

@@ -1,0 +1,118 @@
+"""Small questions about tensors, and copies of them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from . import torch_private as private
+from .torch_private import has_values, is_differentiated
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    """Whether a tensor's dtype can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def leaf_like(value: Tensor, old: Tensor) -> Tensor:
+    """Make `value` a leaf with the `requires_grad` and Parameter-ness of `old`, without a copy."""
+    requires_grad = old.requires_grad and is_inexact(value)
+    if isinstance(old, nn.Parameter):
+        return nn.Parameter(value.detach(), requires_grad)
+    return value.detach().requires_grad_() if requires_grad else value.detach()
+
+
+def refuse_differentiated(tensor: Tensor, caller: str, where: str) -> None:
+    """Raise where leaving autograd would turn a `torch.func` derivative into zeros."""
+    if is_differentiated(tensor):
+        raise RuntimeError(
+            f"fr.{caller} works outside autograd, but torch.func is differentiating {where}, whose "
+            "gradient would silently be zero. Call it before the transform, or use "
+            "optree.tree_map for a differentiable map."
+        )
+
+
+def fresh(tensor: Tensor) -> Tensor:
+    """A copy outside autograd with memory of its own. A matrix comes out contiguous."""
+    if tensor.layout == torch.strided and tensor.ndim < 4:
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+    return tensor.detach().clone()
+
+
+def differs(old: Tensor, new: Tensor) -> bool:
+    """Whether any entry differs, in any member of a `vmap` batch. NaN equals NaN."""
+    if old.layout != torch.strided:
+        return differs(old.to_dense(), new.to_dense())
+    if not private.in_torch_func() and torch.equal(old, new):
+        return False
+    return private.any_in_batch(unequal(old, new))
+
+
+def surely_differ(one: Tensor, other: Tensor) -> bool:
+    """`differs` for any two shapes, and False where the values cannot be read."""
+    return one.shape != other.shape or (private.has_values(other) and differs(one, other))
+
+
+def unequal(old: Tensor, new: Tensor) -> Tensor:
+    return (old != new) & ((old == old) | (new == new))
+
+
+def is_same(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors are known to hold the same values."""
+    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return False
+    return one is other or (has_values(one) and not differs(one, other))
+
+
+def refuse_sharded(tensor: Tensor, function: str, key: str) -> None:
+    """Raise for an original of which this rank holds only a part."""
+    if private.is_dtensor(tensor):
+        raise TypeError(
+            f"originals[{key!r}] is a DTensor, but {function} needs whole tensors. Gather them on "
+            "every rank, with full_tensor()."
+        )
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    """The tensors among a call's arguments or in its output."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from tensors_in(getattr(value, field.name, None))
+
+
+def widen(x: Tensor) -> Tensor:
+    """At least single precision, which sums of squares and linear algebra need."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def squared(x: Tensor) -> Tensor:
+    """|x|², smooth at zero also for complex numbers."""
+    x = widen(x)
+    return (x * x.conj()).real if x.is_complex() else x * x
+
+
+def or_one(divisor: Tensor) -> Tensor:
+    """Ones in place of zeros, so that zeros divide to zeros with finite derivatives."""
+    return divisor + (divisor == 0)
+
+
+def slack(dtype: torch.dtype) -> float:
+    """How far rounding can carry a singular value or an eigenvalue, as a share of the largest."""
+    eps = torch.finfo(dtype).eps
+    return eps if eps > 1e-4 else 64 * eps
+
+
+def pieces(tensor: Tensor, most: int) -> Iterator[Tensor]:
+    """Views of at most `most` entries, in row-major order. Equal shapes are cut alike."""
+    if tensor.numel() <= most:
+        yield from [tensor] if tensor.numel() else []
+        return
+    rows = most // (tensor.numel() // len(tensor))
+    for start in range(0, len(tensor), rows or 1):
+        yield from pieces(tensor[start : start + rows] if rows else tensor[start], most)

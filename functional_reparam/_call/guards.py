@@ -1,0 +1,118 @@
+"""Checks around a call, for mistakes that would otherwise give a wrong number in silence."""
+
+from collections.abc import Generator
+from typing import Any
+
+from .._base import torch_private as private
+from .._base.errors import listing
+from .._base.protocol import Tensors
+from .._base.tensors import surely_differ, tensors_in
+from .._modules.survey import Survey
+
+
+def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
+    """Some operators take a meta weight with a real input and return uninitialised memory."""
+    for key, tensor in tensors.items():
+        if tensor.is_meta and any(t.ndim and not t.is_meta for t in tensors_in(arguments)):
+            raise ValueError(
+                f"originals has {key!r} on the meta device, with no values, but the input is real. "
+                "Load or initialise the originals."
+            )
+        break  # Plan.check has seen to it that all are meta or none is.
+
+
+def refuse_written(tensors: Tensors, versions: list[int]) -> None:
+    """Report originals that the call wrote in a way that `_writes` did not foresee."""
+    now = private.versions(tensors.values())
+    if now != versions:
+        keys = [key for key, old, new in zip(tensors, versions, now, strict=True) if old != new]
+        raise RuntimeError(
+            f"The call wrote into the originals {listing(keys)} in place, and they have changed. "
+            "To have a forward or a transform write a per-call copy, start the tensor's chain with "
+            "torch.clone."
+        )
+
+
+def refuse_escaped(
+    survey: Survey, tensors: Tensors, arguments: object, output: object, first_node: int
+) -> None:
+    """Raise if the output was computed from one of the module's own parameters."""
+    held = ((name, slot.tensor) for name, slot in survey.slots.items())
+    own = {id(tensor): name for name, tensor in held if private.may_be_in_a_graph(tensor)}
+    if not own:
+        return
+    given = [private.unwrapped(t) for t in (*tensors.values(), *tensors_in(arguments))]
+    for tensor in given:
+        own.pop(id(tensor), None)
+    seen: set[Any] = {None, *(tensor.grad_fn for tensor in given)}
+    pending: list[Any] = [private.unwrapped(tensor).grad_fn for tensor in tensors_in(output)]
+    while pending:
+        node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        edges = node.next_functions
+        if edges:
+            if private.node_number(node) >= first_node:
+                pending += [child for child, _ in edges]
+        elif id(getattr(node, "variable", None)) in own:
+            raise RuntimeError(
+                f"The output depends on the module's own {own[id(node.variable)]!r}, reached "
+                "through a reference that cannot be redirected, so the originals would get no "
+                "gradient. Reach it through self, or through a hook's module argument."
+            )
+
+
+def refuse_new_buffers(survey: Survey, twins: list[Any]) -> None:
+    """Raise for state that the call created, and that would vanish with the replica."""
+    for path, twin in zip(survey.paths, twins, strict=True):
+        for attribute, tensor in twin.__dict__[private.BUFFERS].items():
+            is_cache = attribute in twin.__dict__[private.NON_PERSISTENT]
+            if tensor is not None and path + attribute not in survey.aliases and not is_cache:
+                way_out = "Run the module once before fr.init, or mark a cache persistent=False."
+                raise RuntimeError(no_place(path + attribute, "creates the buffer", way_out))
+
+
+def refuse_half_kept(
+    survey: Survey, writers: dict[str, list[int]], before: Tensors, after: Tensors, kept: list[str]
+) -> None:
+    """Raise if one module changed a parameter, which is dropped, and a buffer, which is kept."""
+    buffer_of = {site[0]: key for key in kept for site in survey.slots[key].sites.values()}
+    for name, indices in writers.items():
+        keys = [buffer_of[index] for index in indices if index in buffer_of]
+        if keys and surely_differ(before[name], after[name]):
+            raise RuntimeError(
+                f"The forward writes the parameter {name!r} along with the buffer {keys[0]!r}, but "
+                "only buffers are state, so the next call would see half of the change. For an "
+                "initialisation from data, run the module once before fr.init. Otherwise make "
+                "that parameter a buffer."
+            )
+
+
+def without_late_state(
+    steps: Generator[Any, Any, Any], survey: Survey, twins: list[Any]
+) -> Generator[Any, Any, Any]:
+    """A generator's code runs after the call has returned its updates, so it may change none."""
+
+    def buffers() -> Tensors:
+        held = (twin.__dict__[private.BUFFERS] for twin in twins)
+        return {
+            path + attribute: tensor
+            for path, own in zip(survey.paths, held, strict=True)
+            for attribute, tensor in own.items()
+            if path + attribute in survey.aliases
+        }
+
+    before = {key: tensor.clone() for key, tensor in buffers().items()}
+    try:
+        return (yield from steps)
+    finally:
+        for key, tensor in buffers().items():
+            if surely_differ(before[key], tensor):
+                way_out = "Return a list in place of yielding, or call one step at a time."
+                raise RuntimeError(no_place(key, "is a generator that changes", way_out))
+
+
+def no_place(path: str, deed: str, way_out: str) -> str:
+    """The error for a change to a buffer that no update can express."""
+    return f"The forward {deed} {path!r}, a change that the originals cannot hold. {way_out}"

@@ -1,0 +1,137 @@
+"""The callable that runs a module on derived weights."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base.dicts import Originals, Transforms, flatten
+from .._base.errors import describe, require_generator, suggest
+from .._base.protocol import Tensors
+from .._base.torch_private import BEFORE_2_13, break_graph, in_backward, never_traced
+from .._base.tree import clone
+from .._modules.survey import Survey
+from .._replica.replica import copy_module
+from .._weights.plan import Plan
+from .._weights.plan_cache import cached_plan, check_early
+from .options import Options
+from .run import find_method, run
+
+_TOO_OLD_TO_TRACE = (
+    "Compiling fr.reparametrize needs torch 2.13 or later. Upgrade, or compile fr.as_module(...)."
+)
+
+
+def reparametrize(
+    module: nn.Module,
+    originals: Originals,
+    transforms: Transforms,
+    *,
+    method: str | None = None,
+    training: bool | None = None,
+    generator: torch.Generator | None = None,
+    return_updates: bool = False,
+    strict: bool = True,
+) -> "Reparametrized":
+    """Return a callable that runs `module` on the weights derived from `originals`.
+
+    The callable takes the module's own arguments and derives each weight once per call. It holds
+    the very dicts it was given, so it follows optimizer steps and a later `buffers |= ...`. It
+    changes neither them nor the module, and it can be deep-copied and pickled.
+
+    Args:
+        module: The program. Its own tensors are not used, and may be on the meta device.
+        originals: A dict of tensors, or a tuple of disjoint ones such as `(params, buffers)`.
+            They decide dtype and device.
+        transforms: For each tensor name, a transform or a tuple of them, applied left to right.
+        method: A method to call in place of `forward`, such as `"generate"`.
+        training: The mode of all submodules for this callable. None follows the module.
+        generator: For transforms that draw random numbers. None is torch's global generator.
+        return_updates: Return `(output, updates)`, where `buffers | updates` is the next state.
+            Without it, a call that would change state raises.
+        strict: False reads a module tensor that `originals` lacks from the module, detached.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
+        >>> transforms = {"0.weight": fr.SpectralNorm()}
+        >>> params, buffers = fr.init(model, transforms)
+        >>> net = fr.reparametrize(model, (params, buffers), transforms, return_updates=True)
+        >>> output, updates = net(torch.randn(5, 4))
+        >>> buffers |= updates
+        >>> list(updates)
+        ['0.weight_u', '0.weight_v', '1.running_mean', '1.running_var', '1.num_batches_tracked']
+    """
+    check_early(module, originals, transforms, strict)
+    if method is not None and not callable(find_method(module, str(method))):
+        hint = suggest(str(method), dir(module))
+        raise ValueError(f"method={method!r} is not a method of {type(module).__name__}.{hint}")
+    if training is not None and not isinstance(training, bool):
+        raise TypeError(f"training must be True, False or None, not {describe(training)}.")
+    require_generator(generator)
+    options = Options(method, training, generator, return_updates, strict)
+    return Reparametrized(module, originals, transforms, options)
+
+
+class Reparametrized:
+    """What `reparametrize` returns. Its attributes are the three values that it was given."""
+
+    def __init__(
+        self, module: nn.Module, originals: Originals, transforms: Transforms, options: Options
+    ) -> None:
+        self.module, self.originals, self.transforms = module, originals, transforms
+        self._options = options
+        self._last_used: list[int] | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if BEFORE_2_13 and torch.compiler.is_dynamo_compiling():
+            break_graph(_TOO_OLD_TO_TRACE)
+            return never_traced(Reparametrized.__call__)(self, *args, **kwargs)
+        plan, tensors = cached_plan(
+            self.module, self.originals, self.transforms, self._options.strict
+        )
+        if not torch.compiler.is_compiling():
+            self._refuse_stale_recomputation()
+        output, updates = run(plan, tensors, self._options, args, kwargs)
+        return (output, updates) if self._options.return_updates else output
+
+    def _refuse_stale_recomputation(self) -> None:
+        used = list(map(id, flatten(self.originals).values()))
+        if not in_backward():
+            self._last_used = used
+        elif self._last_used not in (None, used):
+            raise RuntimeError(
+                "Activation checkpointing is recomputing this call, but the originals changed "
+                "after the forward pass, so the gradient would be wrong. Merge updates and masks "
+                "after backward()."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last_used": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Reparametrized":
+        # Plain deepcopy refuses tensors that are not leaves, and leaves closures on the old module.
+        tensors: Tensors = flatten(self.originals)
+        for old, new in zip(tensors.values(), clone(list(tensors.values())), strict=True):
+            memo.setdefault(id(old), new)
+        if id(self.module) not in memo:
+
+            def copied(name: str, tensor: Tensor) -> Tensor:
+                return copy.deepcopy(tensor, memo) if tensor.is_leaf else clone(tensor)
+
+            memo[id(self.module)] = copy_module(Survey(self.module), copied)
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update({k: copy.deepcopy(v, memo) for k, v in self.__getstate__().items()})
+        return twin
+
+    def __repr__(self) -> str:
+        lines = [type(self.module).__name__]
+        plan = Plan(self.module, self.transforms, flatten(self.originals))
+        lines += [f"{plan.given[name]}: {chain}" for name, chain in plan.chains.items()]
+        lines += [
+            f"{field.name}={getattr(self._options, field.name)!r}"
+            for field in dataclasses.fields(self._options)
+            if getattr(self._options, field.name) != field.default
+        ]
+        return "reparametrize(\n" + "".join(f"  {line},\n" for line in lines) + ")"

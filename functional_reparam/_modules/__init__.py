@@ -1,0 +1,1 @@
+"""Reading a module tree, and what is known of layer classes."""

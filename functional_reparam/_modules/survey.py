@@ -1,0 +1,137 @@
+"""The tensors of a module tree: their names, their ties and where they sit."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+
+from .._base.errors import call_it, describe, suggest
+from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS
+
+ATTRIBUTES = ""
+
+# A module's index in the survey, the dict that holds the tensor there, and its name in that dict.
+Site: TypeAlias = tuple[int, str, str]
+
+
+@dataclass(slots=True)
+class Slot:
+    """One tensor of a module, with every name that it goes by."""
+
+    name: str
+    tensor: Tensor
+    kind: str  # PARAMETERS, BUFFERS or ATTRIBUTES
+    sites: dict[str, Site]
+
+    @property
+    def learns(self) -> bool:
+        """Whether the module trains this tensor."""
+        return self.tensor.requires_grad and self.kind != BUFFERS
+
+
+class Survey:
+    """One walk over a module tree.
+
+    Attributes:
+        modules: Each module once, parents first.
+        paths: Each module's first path, ending in a dot unless it is the root.
+        slots: The tensors by first name.
+        aliases: The same tensors by every name.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be an nn.Module, not {describe(module)}.")
+        self.modules: list[nn.Module] = []
+        self.paths: list[str] = []
+        self.slots: dict[str, Slot] = {}
+        self.aliases: dict[str, Slot] = {}
+        self.index_of: dict[int, int] = {}
+        self.has_adopted = False
+        self._by_path: dict[str, int] = {}
+        self.by_id: dict[int, Slot] = {}
+        self._visit(module, "", ())
+
+    def _visit(self, module: nn.Module, path: str, ancestors: tuple[int, ...]) -> None:
+        index = self.index_of.setdefault(id(module), len(self.modules))
+        if index == len(self.modules):
+            self.modules.append(module)
+            self.paths.append(path)
+        elif index in ancestors:
+            return
+        if isinstance(module, ScriptModule):
+            raise TypeError(
+                f"{call_it(path)} is scripted or traced by torch.jit and keeps its weights in C++. "
+                "Use the original."
+            )
+        self._by_path[path] = index
+        state = module.__dict__
+        for kind in (PARAMETERS, BUFFERS):
+            for attribute, tensor in state[kind].items():
+                if tensor is not None:
+                    self._add(path + attribute, tensor, (index, kind, attribute))
+        for attribute, child in state[CHILDREN].items():
+            if child is not None:
+                self._visit(child, f"{path}{attribute}.", (*ancestors, index))
+
+    def _add(self, name: str, tensor: Tensor, site: Site) -> Slot:
+        slot = self.by_id.get(id(tensor))
+        if slot is None:
+            slot = self.slots[name] = self.by_id[id(tensor)] = Slot(name, tensor, site[1], {})
+        slot.sites[name] = site
+        self.aliases[name] = slot
+        return slot
+
+    def owner(self, name: str) -> tuple[int | None, str]:
+        """The index of the module that a dotted name points into, and the name's last part."""
+        path, dot, attribute = name.rpartition(".")
+        return self._by_path.get(path + dot), attribute
+
+    def adopt(self, name: str, source: str) -> Slot:
+        """Like `find`, but a plain tensor attribute becomes one of the module's tensors."""
+        if isinstance(name, str) and name not in self.aliases:
+            index, attribute = self.owner(name)
+            if index is not None:
+                tensor = self.modules[index].__dict__.get(attribute)
+                if isinstance(tensor, Tensor):
+                    self.has_adopted = True
+                    return self._add(name, tensor, (index, ATTRIBUTES, attribute))
+        return self.find(name, source)
+
+    def find(self, name: str, source: str) -> Slot:
+        """The tensor with this name or alias. `source` is the argument to blame in an error."""
+        if not isinstance(name, str):
+            raise TypeError(f"The keys of {source} are tensor names, not {describe(name)}.")
+        if name in self.aliases:
+            return self.aliases[name]
+        problem = f"{source} names {name!r}, which is not a tensor of {self.title}."
+        if any(character in name for character in "*?["):
+            raise ValueError(
+                f"{problem} Keys are exact names; expand a pattern with "
+                f"dict.fromkeys(fr.select(module, {name!r}), ...)."
+            )
+        if f"{name}." in self._by_path:
+            inside = [alias for alias in self.aliases if alias.startswith(f"{name}.")]
+            example = f", such as {inside[0]!r}" if inside else ""
+            raise ValueError(f"{problem} It is a submodule; name one of its tensors{example}.")
+        raise ValueError(problem + suggest(name, self.aliases))
+
+    def require_initialised(self) -> None:
+        """Refuse a lazy module that has not yet seen an input."""
+        for slot in self.slots.values():
+            if isinstance(slot.tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)):
+                raise ValueError(
+                    f"{slot.name!r} belongs to an uninitialised lazy module and has no shape yet. "
+                    "Run the module once on an example input first."
+                )
+
+    @property
+    def title(self) -> str:
+        """What errors call the module."""
+        return type(self.modules[0]).__name__
+
+
+def holder(module: nn.Module, kind: str) -> dict[str, Any]:
+    """The dict in which a module keeps its tensors of one kind."""
+    return module.__dict__[kind] if kind else module.__dict__

@@ -1,0 +1,64 @@
+"""Modules that cannot be run purely, and the way out of each."""
+
+from torch import nn
+from torch.nn.utils import parametrize
+
+from .._base import torch_private as private
+from .._base.errors import call_it
+from .layers import is_stock
+from .survey import Survey
+
+# The attribute that marks the modules of an `as_module` result.
+PART = "_reparam"
+
+
+def refuse_unsupported(survey: Survey) -> None:
+    """Raise for a module that keeps its weights where a replica cannot replace them."""
+    survey.require_initialised()
+    for path, module in zip(survey.paths, survey.modules, strict=True):
+        if is_stock(type(module)):
+            continue
+        problem = _problem(module)
+        if problem:
+            raise TypeError(f"{call_it(path)} {problem}")
+
+
+def _problem(module: nn.Module) -> str:
+    if isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return (
+            f"is a {type(module).__name__}, which works on its own parameters only. Pass its "
+            ".module, and wrap fr.as_module(...) in DistributedDataParallel."
+        )
+    if private.is_sharded(module):
+        return (
+            "is under fully_shard (FSDP), which would ignore the weights passed in. Pass the "
+            "unsharded module, and apply fully_shard to fr.as_module(...)."
+        )
+    if private.parametrize_is_caching() and parametrize.is_parametrized(module):
+        return (
+            "is parametrized and parametrize.cached() would reuse an earlier call's weights. "
+            "Leave the cached() block, or convert with fr.interop.from_torch(module)."
+        )
+    return ""
+
+
+def refuse_managed(survey: Survey, name: str) -> None:
+    """Raise if torch's own prune, weight_norm, spectral_norm or parametrize computes a tensor."""
+    index, attribute = survey.owner(name)
+    if index is None:
+        return
+    state = survey.modules[index].__dict__
+    if PART in state and attribute in state[PART].sites:
+        raise ValueError(
+            f"transforms names {name!r}, which fr.as_module already derives or ties here. Pass the "
+            "plain module or its skeleton, with net.originals()."
+        )
+    children = state[private.CHILDREN]
+    managed = "parametrizations" in children and attribute in children["parametrizations"]
+    for hook in state[private.FORWARD_PRE_HOOKS].values():
+        managed = managed or private.legacy_hook_target(hook) == attribute
+    if managed:
+        raise ValueError(
+            f"transforms names {name!r}, which torch's own prune or parametrize already manages "
+            "and would overwrite. Convert the module first, with fr.interop.from_torch(module)."
+        )

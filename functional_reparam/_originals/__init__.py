@@ -1,0 +1,1 @@
+"""Functions that return new originals, or a report or a module made of them."""

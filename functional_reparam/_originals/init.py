@@ -1,0 +1,114 @@
+"""Making the originals from a module's tensors."""
+
+import warnings
+
+import torch
+from torch import Tensor, nn
+
+from .._base.dicts import Transforms
+from .._base.errors import listing, suggest
+from .._base.globs import Patterns, as_patterns, matches
+from .._base.protocol import Role, Tensors
+from .._base.tensors import fresh, is_inexact
+from .._base.torch_private import has_values
+from .._modules.layers import statistics_of
+from .._weights.inverse import invert
+from .._weights.plan import Plan
+
+
+def init(
+    module: nn.Module,
+    transforms: Transforms,
+    *,
+    trainable: Patterns | None = None,
+    requires_grad: bool = True,
+    copy: bool = True,
+    generator: torch.Generator | None = None,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Make fresh originals that derive to the module's weights, as `(params, buffers)`.
+
+    Each link reproduces a weight that satisfies it, and projects any other. Every
+    forward and inverse runs once, so mistakes surface here. What is frozen or a buffer in the
+    module lands in `buffers`, except that an adapter's factors are always trainable.
+
+    Args:
+        module: Any module. It is read, never changed.
+        transforms: For each tensor name, a transform or a tuple of them, applied left to right.
+        trainable: One glob over keys, or several, that alone decides what goes into `params`.
+            Running state and tensors that cannot have a gradient stay in `buffers`.
+        requires_grad: False suits loops that use `torch.func.grad` alone.
+        copy: False lets what lands in `buffers` share the module's memory.
+        generator: For transforms that draw their first values.
+
+    Examples:
+        >>> params, buffers = fr.init(nn.Linear(3, 2), {"weight": (fr.Mask(), fr.WeightNorm())})
+        >>> list(params), list(buffers)
+        (['weight', 'weight_magnitude', 'bias'], ['weight_mask'])
+    """
+    plan = Plan(module, transforms)
+    meta = [name for name, slot in plan.survey.slots.items() if slot.tensor.is_meta]
+    if meta:
+        raise ValueError(
+            f"The module has {listing(meta)} on the meta device, with no values to start from. "
+            "Call fr.init before fr.skeleton, or load the weights first."
+        )
+    _warn_of_shared_memory(plan)
+    statistics = statistics_of(plan.survey)
+    tensors: Tensors = {}
+    roles: dict[str, Role] = {}
+    for name, slot in plan.survey.slots.items():
+        frozen: Role = "state" if name in statistics else "fixed"
+        like_weight: Role = "trainable" if slot.learns else frozen
+        if name not in plan.chains:
+            tensors[name], roles[name] = slot.tensor, like_weight
+            continue
+        chain, stored, _ = invert(plan.chains[name], slot.tensor, generator=generator)
+        tensors |= stored
+        for key, field in chain.fields.items():
+            roles[key] = like_weight if field.role in ("input", "weight") else field.role
+    Plan(module, transforms, tensors).check(tensors)
+
+    able = [key for key in tensors if roles[key] != "state" and is_inexact(tensors[key])]
+    if trainable is None:
+        chosen = {key for key in able if roles[key] == "trainable"}
+    else:
+        chosen = _matching(as_patterns(trainable, "trainable"), able, list(tensors))
+    params, buffers = {}, {}
+    for key in list(tensors):
+        tensor = tensors.pop(key).detach()
+        if key in chosen:
+            params[key] = fresh(tensor).requires_grad_() if requires_grad else fresh(tensor)
+        else:
+            buffers[key] = tensor if not copy and key in plan.survey.slots else fresh(tensor)
+    return params, buffers
+
+
+def _warn_of_shared_memory(plan: Plan) -> None:
+    first_at: dict[object, str] = {}
+    for name, slot in plan.survey.slots.items():
+        tensor = slot.tensor
+        if type(tensor) is not nn.Parameter or not (tensor.requires_grad or name in plan.chains):
+            continue
+        if tensor.layout == torch.strided and tensor.numel() and has_values(tensor):
+            first = first_at.setdefault((tensor.device, tensor.data_ptr()), name)
+            if first != name:
+                warnings.warn(
+                    f"{first!r} and {name!r} are two parameters on the same memory. Their "
+                    "originals are separate and will move apart. To tie them, use one Parameter, "
+                    "and transpose it inside forward if need be.",
+                    stacklevel=3,
+                )
+
+
+def _matching(patterns: tuple[str, ...], able: list[str], keys: list[str]) -> set[str]:
+    for pattern in patterns:
+        found = [key for key in keys if matches(key, [pattern])]
+        if not found:
+            hint = suggest(pattern, keys) or f" The keys are {listing(keys)}."
+            raise ValueError(f"trainable={pattern!r} matches no key.{hint}")
+        if set(found).isdisjoint(able):
+            raise ValueError(
+                f"trainable={pattern!r} matches only {listing(found)}. Running state and bool or "
+                "integer tensors cannot be trained; for a mask, use Mask(real=True)."
+            )
+    return {key for key in able if matches(key, patterns)}

@@ -1,0 +1,114 @@
+"""Passing on what a call stores in a rebuilt object to the user's own.
+
+A helper that holds the model has to be rebuilt to see the replica, but the user reads what it
+collects, such as activations and gradients, from the original.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections import deque
+from types import BuiltinMethodType, CellType, MethodType
+from typing import Any
+
+from torch import nn
+
+from .references import slots_of
+
+_LISTS = (list, set, deque)
+# These store nothing of their own.
+_VIEWS = (tuple, frozenset, MethodType, BuiltinMethodType, weakref.ref, *weakref.ProxyTypes)
+_OWNER = "_reparam_collectors"
+_ABSENT = object()
+
+
+class Collectors:
+    """The rebuilt objects of one call, each with its original and what it held when last seen."""
+
+    def __init__(self) -> None:
+        self._originals: dict[int, Any] = {}
+        self._copies: list[Any] = []
+        self._views: list[Any] = []  # Kept, so that no other object gets one's id.
+        self._held: list[dict[Any, Any]] = []
+
+    def stands_for(self, copy: object, original: object) -> None:
+        """Record a rebuilt object."""
+        if id(copy) not in self._originals:
+            self._originals[id(copy)] = original
+            (self._views if issubclass(type(copy), _VIEWS) else self._copies).append(copy)
+
+    def begin(self, twins: list[nn.Module], modules: list[nn.Module]) -> None:
+        """Note what the copies hold, now that all are built. `twins` are the replica's modules."""
+        self._originals.update(zip(map(id, twins), modules, strict=True))
+        self._held = list(map(_entries, self._copies))
+
+    def pass_on(self) -> None:
+        """Give each original what has changed in its copy."""
+        for index, copy in enumerate(self._copies):
+            before, now = self._held[index], _entries(copy)
+            keys = [k for k in before | now if before.get(k, _ABSENT) is not now.get(k, _ABSENT)]
+            self._held[index], original = now, self._originals[id(copy)]
+            if keys and isinstance(copy, _LISTS):
+                original.clear()
+                add = original.update if isinstance(original, set) else original.extend
+                add(map(self._back, copy))
+            else:
+                for key in keys:
+                    _store(original, self._back(key), self._back(now.get(key, _ABSENT)))
+
+    def keep_passing_on(self) -> None:
+        """Also pass on the attributes that are set after the call, as by a hook in backward."""
+        for copy in self._copies:
+            cls: Any = type(copy)
+            if hasattr(copy, "__dict__") and _can_report(cls):
+                with contextlib.suppress(TypeError):  # Built-in types cannot change their class.
+                    object.__setattr__(copy, "__class__", _reporting(cls))
+                    vars(copy)[_OWNER] = self
+
+    def _back(self, value: object) -> Any:
+        return self._originals.get(id(value), value)
+
+
+def _entries(copy: Any) -> dict[Any, Any]:
+    if isinstance(copy, dict):
+        return dict(copy)
+    if isinstance(copy, _LISTS):
+        return dict(enumerate(copy))
+    if isinstance(copy, CellType):
+        return {"cell_contents": getattr(copy, "cell_contents", None)}
+    entries = getattr(copy, "__dict__", {}) | slots_of(copy)
+    return {name: value for name, value in entries.items() if name != _OWNER}
+
+
+def _store(original: Any, key: Any, value: object) -> None:
+    if isinstance(original, CellType) or _is_slot(original, key):
+        if value is not _ABSENT:
+            object.__setattr__(original, key, value)
+        return
+    entries = original if isinstance(original, dict) else vars(original)
+    if value is _ABSENT:
+        entries.pop(key, None)
+    else:
+        entries[key] = value
+
+
+def _is_slot(value: object, name: str) -> bool:
+    return not isinstance(value, dict) and name in getattr(type(value), "__slots__", ())
+
+
+def _can_report(cls: type) -> bool:
+    """Not a module, and not a class that keeps a registry of its subclasses."""
+    hooked = any("__init_subclass__" in vars(base) for base in cls.__mro__[:-1])
+    return type(cls).__module__ in ("builtins", "abc") and not (
+        hooked or issubclass(cls, nn.Module)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _reporting(cls: Any) -> Any:
+    def report(self: object, name: str, value: object) -> None:
+        cls.__setattr__(self, name, value)
+        if _OWNER in vars(self):
+            vars(self)[_OWNER].pass_on()
+
+    return type(cls)(cls.__name__, (cls,), {"__slots__": (), "__setattr__": report})

@@ -1,0 +1,105 @@
+"""Pointing the attributes and hooks of a replica at the replica, not at the user's module."""
+
+import copy
+import functools
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from .._base import torch_private as private
+from .._base.torch_private import BOOKKEEPING, HOOKS
+from .._modules.layers import is_stock
+from .._modules.survey import Survey
+from .collectors import Collectors
+from .rebuilding import Rebinder, fill
+from .references import ATOMS, References, objects_in
+
+MUTABLE = (dict, OrderedDict, defaultdict, Counter, list, set, deque)
+_NOT_ATTRIBUTES = BOOKKEEPING | {
+    private.RNN_WEIGHTS,
+    private.RNN_WEIGHT_REFS,
+    private.COMPILED_CALL,
+}
+_HOOKS_OF = itemgetter(*HOOKS)
+# Backward hooks run after the call, when only the user's own objects are of any use to them.
+_REBOUND_HOOKS = [key for key in HOOKS if key not in private.BACKWARD_HOOKS]
+
+
+def rebind(
+    survey: Survey, twins: list[Any], tensors: Mapping[str, Any], lasting: bool
+) -> Collectors | None:
+    """Give the copies their own containers, and point their references at the copied tree."""
+    search = Search(survey)
+    if not search.attributes and not search.forwards:
+        return None
+    stand_ins: dict[int, Any] = {key: copy.copy(old) for key, old in search.containers.items()}
+    stand_ins |= {key: twins[index] for key, index in survey.index_of.items()}
+    names = {id(slot.tensor): name for name, slot in survey.slots.items()}
+
+    def replacement(key: int) -> object:
+        value = stand_ins[key] if key in stand_ins else tensors[names[key]]
+        return value if key in stand_ins or isinstance(value, Tensor) else value()
+
+    other = _deep_copier(search.references.tensors) if lasting else None
+    rebinder = Rebinder(search.references, replacement, other)
+    for key, old in search.containers.items():
+        if objects_in(old):
+            fill(stand_ins[key], old, rebinder)
+    for index, attribute, value in search.attributes:
+        twins[index].__dict__[attribute] = rebinder(value)
+    for index, function in search.forwards:
+        if search.references.leads_back(function):
+            twin = twins[index]
+            twin.__dict__["forward"] = MethodType(rebinder(function), twin)
+    if lasting or not search.references.leading:
+        return None
+    rebinder.collectors.begin(twins, survey.modules)
+    return rebinder.collectors
+
+
+class Search:
+    """The attributes of a tree that a copy cannot simply share, and where they lead."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.attributes: list[tuple[int, str, Any]] = []
+        self.containers: dict[int, Any] = {}
+        self.forwards: list[tuple[int, FunctionType]] = []
+        for index, module in enumerate(survey.modules):
+            if not private.is_compile_wrapper(module):
+                self._collect(index, module)
+        roots = [value for _, _, value in self.attributes] + [f for _, f in self.forwards]
+        for container in self.containers.values():
+            roots += objects_in(container)
+        names = {id(slot.tensor): name for name, slot in survey.slots.items()}
+        self.references = References(roots, [*survey.index_of, *names, *self.containers])
+        for key in self.references.viewed_targets():
+            if key in names:
+                raise ValueError(
+                    f"{survey.title} keeps a view of {names[key]!r}, which would hold the module's "
+                    "own values and get no gradient. Take the view inside forward."
+                )
+
+    def _collect(self, index: int, module: nn.Module) -> None:
+        state = module.__dict__
+        keys = [key for key in state.keys() - _NOT_ATTRIBUTES if type(state[key]) not in ATOMS]
+        if any(_HOOKS_OF(state)):
+            keys += [key for key in _REBOUND_HOOKS if state[key]]
+        for key in keys:
+            value = state[key]
+            self.attributes.append((index, key, value))
+            if type(value) in MUTABLE:
+                self.containers[id(value)] = value
+        if not is_stock(type(module)) and "forward" not in module.__dict__:
+            function = type(module).forward
+            if isinstance(function, FunctionType):
+                self.forwards.append((index, function))
+
+
+def _deep_copier(tensors: list[Tensor]) -> Callable[[Any], Any]:
+    # deepcopy refuses tensors that are not leaves, such as one that an earlier forward left behind.
+    memo = {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf}
+    return functools.partial(copy.deepcopy, memo=memo)

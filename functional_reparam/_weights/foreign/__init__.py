@@ -1,0 +1,1 @@
+"""Links that do not follow the protocol, as transforms that do."""

@@ -1,0 +1,204 @@
+"""From a weight back to the tensors that derive to it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.autocast import without_autocast
+from .._base.errors import describe, require_generator
+from .._base.protocol import Context, Tensors
+from .._base.tensors import differs, is_inexact
+from .._base.torch_private import any_in_batch, has_values, versions
+from .chain import Chain, Link, key_of
+from .foreign.adapt import ModuleTransform
+
+# The error up to which a weight counts as reproduced: in each entry as a share of the largest, and
+# half as much for the whole as a share of its norm, since an outlier would excuse all the rest.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+def invert(
+    chain: Chain,
+    weight: Tensor,
+    current: Mapping[str, Tensor] | None = None,
+    fresh_from: int = 0,
+    generator: torch.Generator | None = None,
+) -> tuple[Chain, Tensors, Tensor]:
+    """Run a chain's right inverses last to first, then its forwards once.
+
+    Args:
+        chain: The chain.
+        weight: The weight to reach.
+        current: The tensors that the links before `fresh_from` own now.
+        fresh_from: The links from this position on start anew, with `Transform.init`.
+        generator: For links that draw their first values.
+
+    Returns:
+        The chain as it is now known to be stored, its tensors by key, and what they derive to.
+        The tensors may share memory with the arguments.
+    """
+    require_generator(generator)
+    with torch.no_grad():
+        arguments = (chain, weight.detach(), current or {}, fresh_from, generator)
+        return without_autocast(weight.device.type, lambda: _invert(*arguments))
+
+
+def _invert(
+    chain: Chain,
+    weight: Tensor,
+    current: Mapping[str, Tensor],
+    fresh_from: int,
+    generator: torch.Generator | None,
+) -> tuple[Chain, Tensors, Tensor]:
+    ctx = chain.context(generator=generator)
+    tensors: Tensors = {}
+    targets: list[Any] = []
+    x: Any = weight
+    for position, link in reversed(list(enumerate(chain.links))):
+        own = None if position >= fresh_from else link.own(current)
+        x, own = _invert_link(chain, link, x, own, ctx)
+        if position and (isinstance(x, tuple) or x.shape != weight.shape):
+            raise ValueError(chain.only_first(link.transform))
+        tensors |= {key_of(chain.name, link.transform, field): own[field] for field in own}
+        targets.insert(0, x)
+
+    if not fresh_from and chain.links and isinstance(chain.links[0].transform, ModuleTransform):
+        count = len(x) if isinstance(x, tuple) else 0
+        inputs = [
+            key_of(chain.name, chain.links[0].transform, f"original{i}") for i in range(count)
+        ]
+    else:
+        inputs = chain.inputs
+    transforms = [link.transform for link in chain.links]
+    chain = Chain(chain.name, chain.shape, chain.layout, transforms, {*tensors, *inputs})
+    tensors = _checked(chain, x, tensors)
+
+    # The forwards get a copy, because `x` may be the module's own weight.
+    copies = [part.clone() for part in (x if isinstance(x, tuple) else (x,))]
+    x, unwritten = tuple(copies) if isinstance(x, tuple) else copies[0], versions(copies)
+    for link, target in zip(chain.links, targets, strict=True):
+        state = [field for field, key in link.keys.items() if chain.fields[key].role == "state"]
+        if state and link is not chain.links[0] and (not has_values(x) or differs(x, target)):
+            # An earlier link projected the weight, so this state was fitted to another input.
+            tensors |= _refitted(chain, link, x, link.own(tensors), state, ctx)
+        x, _ = chain.run(link, x, link.own(tensors), ctx)
+        if versions(copies) != unwritten:
+            raise ValueError(
+                f"{chain.title(link.transform)} changes its input in place, which would change the "
+                "originals. Use an operation that returns a new tensor."
+            )
+        chain.require_dtype(link.transform, x, weight.dtype)
+        if has_values(x) and any_in_batch(~x.isfinite()) and not any_in_batch(~weight.isfinite()):
+            raise ValueError(
+                f"{chain.title(link.transform)} gives NaN or infinity for this weight. Start from "
+                "a weight inside the transform's domain."
+            )
+    return chain, tensors, x
+
+
+def _refitted(
+    chain: Chain, link: Link, x: Tensor, own: Tensors, state: list[str], ctx: Context
+) -> Tensors:
+    same, fitted = _invert_link(chain, link, x, own, ctx)
+    # Where the inverse moves the input, its state belongs to the moved input and not to `x`.
+    return {link.keys[field]: fitted[field] for field in state} if same is x else {}
+
+
+def _invert_link(
+    chain: Chain, link: Link, weight: Tensor, own: Tensors | None, ctx: Context
+) -> tuple[Any, Tensors]:
+    transform = link.transform
+    try:
+        result = (
+            transform.init(weight, ctx)
+            if own is None
+            else transform.right_inverse(weight, own, ctx)
+        )
+    except Exception as error:
+        chain.blame(error, transform)
+        raise
+    inverse = f"The right inverse of {chain.title(transform)}"
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise TypeError(f"{inverse} must return (input, dict of owned tensors).")
+    x, own = result
+    if isinstance(x, Tensor):
+        if x.dtype != weight.dtype:
+            raise ValueError(
+                f"{inverse} gave dtype {x.dtype}, but a one-to-one inverse must keep the weight's "
+                f"dtype {weight.dtype}."
+            )
+        return x, own
+    if not (isinstance(x, Sequence) and x and all(isinstance(part, Tensor) for part in x)):
+        raise TypeError(
+            f"{inverse} must give a tensor or a sequence of tensors, not {describe(x)}."
+        )
+    return tuple(x), own
+
+
+def _checked(chain: Chain, x: Any, owned: Tensors) -> Tensors:
+    """All of a chain's tensors in the order of its fields, if they are what it declares."""
+    inputs = x if isinstance(x, tuple) else (x,)
+    if isinstance(x, tuple) != chain.several or len(inputs) != len(chain.inputs):
+        gave = f"a sequence of {len(x)}" if isinstance(x, tuple) else "a single tensor"
+        takes = f"a sequence of {len(chain.inputs)}" if chain.several else "a single tensor"
+        raise ValueError(
+            f"The right inverse of {chain.title(chain.links[0].transform)} gave {gave}, but the "
+            f"link takes {takes}."
+        )
+    tensors = dict(zip(chain.inputs, inputs, strict=True)) | owned
+    if tensors.keys() != chain.fields.keys():
+        raise ValueError(
+            f"{chain} on {chain.name!r} declares the keys {list(chain.fields)} in fields(), but "
+            f"init or right_inverse gave {list(tensors)}."
+        )
+    for key, field in chain.fields.items():
+        tensor = tensors[key]
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{chain} gave {describe(tensor)} for {key!r}, not a tensor.")
+        if field.shape is not None and tensor.shape != tuple(field.shape):
+            raise ValueError(
+                f"{chain} gave shape {tuple(tensor.shape)} for {key!r}, but declares "
+                f"{tuple(field.shape)}."
+            )
+    return {key: tensors[key] for key in chain.fields}
+
+
+def reproduces(result: Tensor, weight: Tensor) -> bool:
+    """Whether a derived weight is the wanted one, up to rounding."""
+    if not weight.numel() or not has_values(result):
+        return True
+    if not is_inexact(weight):
+        return not differs(result, weight)
+    size = weight.abs().nan_to_num(0.0, 0.0).amax()
+    # Maps such as exp reach zero only as the smallest normal number.
+    floor = min(4 * torch.finfo(size.dtype).tiny, 1e-30)
+    tolerance = _TOLERANCE.get(size.dtype, 0.0)
+    same = (result == weight) | (result.isnan() & weight.isnan())
+    error = torch.where(same, 0, (result - weight).abs() - floor).clamp(min=0)
+    wide = torch.promote_types(size.dtype, torch.float32)
+    scaled = (t.to(wide) / (size + (size == 0)) for t in (error, weight.abs().nan_to_num(0.0, 0.0)))
+    missed, whole = (t.square().sum() for t in scaled)
+    is_close = (error.amax() <= size * tolerance) & (missed <= whole * (tolerance / 2) ** 2)
+    return not any_in_batch(~is_close)
+
+
+def reach(chain: Chain, weight: Tensor, tensors: Tensors, project: bool, way_out: str) -> Tensors:
+    """The tensors with which an existing chain derives to `weight`."""
+    _, stored, result = invert(chain, weight, tensors, fresh_from=len(chain.links))
+    for key, value in stored.items():
+        if key in chain.inputs and key in tensors and value.dtype != tensors[key].dtype:
+            raise ValueError(
+                f"The right inverse of {chain} gave dtype {value.dtype} for {key!r}, which is "
+                f"stored as {tensors[key].dtype}."
+            )
+    if not project and not reproduces(result, weight.detach()):
+        raise ValueError(
+            f"{chain} cannot reach the weight given for {chain.name!r}: the nearest that its right "
+            f"inverses find differs by more than rounding. {way_out}"
+        )
+    return {
+        key: value.to(tensors[key].dtype) if key in tensors else value
+        for key, value in stored.items()
+    }

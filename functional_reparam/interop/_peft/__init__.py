@@ -1,0 +1,1 @@
+"""peft's adapter files."""

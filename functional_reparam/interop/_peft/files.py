@@ -1,0 +1,94 @@
+"""The two files of a peft adapter."""
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from ..._base.protocol import Tensors
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+_PREFIX = "base_model.model."
+
+
+def as_folder(folder: str | os.PathLike[str]) -> Path:
+    path = Path(folder).expanduser()
+    if path.is_file():
+        raise NotADirectoryError(f"{path} is a file. Pass the folder for {CONFIG} and {WEIGHTS}.")
+    return path
+
+
+def read_options(folder: Path) -> Any:
+    """The JSON of the config, in any encoding that an editor saves it in."""
+    file = folder / CONFIG
+    if not file.is_file():
+        inside = sorted(path.parent for path in folder.glob(f"*/{CONFIG}"))
+        hint = f"Did you mean {inside[0]}?" if inside else "Nothing is downloaded."
+        raise FileNotFoundError(
+            f"{file} does not exist. Pass a local folder that peft's save_pretrained wrote. {hint}"
+        )
+    data = file.read_bytes()
+    try:
+        try:
+            return json.loads(data)  # It tells UTF-8, UTF-16 and byte-order marks apart.
+        except UnicodeDecodeError:
+            return json.loads(data.decode("cp1252"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{file} is not valid JSON: {error}") from None
+
+
+def read_tensors(folder: Path) -> Tensors:
+    """The adapter's tensors, without the prefix of peft's wrapper."""
+    from safetensors.torch import load_file
+
+    file = folder / WEIGHTS
+    if not file.is_file():
+        hint = "Copy it there, beside the config."
+        if (folder / "adapter_model.bin").exists():
+            hint = "adapter_model.bin is a pickle; load it with peft and save_pretrained it again."
+        raise FileNotFoundError(f"{file} does not exist. {hint}")
+    try:
+        tensors = load_file(file)
+    except SafetensorError as error:
+        with file.open("rb") as stream:
+            is_pointer = stream.read(23) == b"version https://git-lfs"
+        cause = "a Git LFS pointer; run git lfs pull" if is_pointer else f"damaged: {error}"
+        raise ValueError(f"{file} is {cause}.") from None
+    return {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
+
+
+def write(folder: Path, options: dict[str, Any], tensors: Tensors) -> None:
+    """Write both files in full beside the old ones, then rename them. Other files stay."""
+    from safetensors.torch import save_file
+
+    text = json.dumps(options, indent=2, sort_keys=True) + "\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as name:
+        stage = Path(name)
+        (stage / CONFIG).write_bytes(text.encode())
+        named = {_PREFIX + key: tensor for key, tensor in tensors.items()}
+        save_file(named, stage / WEIGHTS, metadata={"format": "pt"})
+        shutil.copymode(stage / CONFIG, stage / WEIGHTS)  # safetensors ignores the umask.
+        for file in (CONFIG, WEIGHTS):
+            with (stage / file).open("rb+") as stream:
+                os.fsync(stream.fileno())
+        _swap_in(stage, folder)
+
+
+def _swap_in(stage: Path, folder: Path) -> None:
+    """At no moment do new tensors lie beside another adapter's config, which might load."""
+    config, old = folder / CONFIG, stage / f"old_{CONFIG}"
+    try:
+        if config.is_file() and config.read_bytes() != (stage / CONFIG).read_bytes():
+            os.replace(config, old)
+        os.replace(stage / WEIGHTS, folder / WEIGHTS)
+    finally:
+        if not (stage / WEIGHTS).exists():
+            os.replace(stage / CONFIG, config)
+        elif old.exists():
+            os.replace(old, config)

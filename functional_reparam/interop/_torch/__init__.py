@@ -1,0 +1,1 @@
+"""torch's own prune, parametrize and norms."""

@@ -1,0 +1,75 @@
+"""Writing a `state_dict` for code that does not use this library."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.autocast import without_autocast
+from ..._base.dicts import Originals, Transforms
+from ..._base.protocol import Tensors
+from ..._base.tensors import fresh
+from ..._originals.materialize import materialize
+from ..._weights.chain import Chain
+from ..._weights.plan import bind
+from ...transforms import Mask
+
+
+def to_state_dict(
+    module: nn.Module, originals: Originals, transforms: Transforms, *, pruned: bool = False
+) -> dict[str, Any]:
+    """Return a `state_dict` of the eval-mode weights, which loads strictly into the plain module.
+
+    Args:
+        module: The plain module. It may be a skeleton.
+        originals: The originals. The result shares no memory with them.
+        transforms: The transforms.
+        pruned: Spell each masked tensor as `<name>_orig` and `<name>_mask`, to load into a module
+            on which `torch.nn.utils.prune.identity` was called for those names. All other links
+            are folded in. A mask whose zeros a later link fills is folded in too.
+
+    Examples:
+        >>> layer, transforms = nn.Linear(3, 2), {"weight": fr.Mask()}
+        >>> originals = fr.init(layer, transforms)
+        >>> layer.load_state_dict(fr.interop.to_state_dict(layer, originals, transforms))
+        <All keys matched successfully>
+        >>> list(fr.interop.to_state_dict(layer, originals, transforms, pruned=True))
+        ['weight_orig', 'weight_mask', 'bias']
+    """
+    plain = materialize(module, originals, transforms).state_dict()
+    if not pruned:
+        return plain
+    plan, tensors = bind(module, originals, transforms)
+    spelled: dict[str, Tensors] = {}
+    for name, chain in plan.chains.items():
+        aliases = [alias for alias in plan.survey.slots[name].sites if alias in plain]
+        if aliases and (parts := _pruned(chain, tensors, plain[aliases[0]])):
+            spelled |= dict.fromkeys(aliases, parts)
+    result: dict[str, Any] = OrderedDict()
+    vars(result).update(vars(plain))  # The versions of the modules.
+    for key, value in plain.items():
+        result.update(
+            {key + suffix: part for suffix, part in spelled.get(key, {"": value}).items()}
+        )
+    return result
+
+
+@torch.no_grad()
+def _pruned(chain: Chain, tensors: Tensors, weight: Tensor) -> Tensors:
+    """Two tensors whose product is the weight, by suffix, or nothing if no mask holds."""
+    masks = [link.own(tensors)["mask"] for link in chain.links if type(link.transform) is Mask]
+    orig, factors = weight, []
+    if masks and type(chain.links[-1].transform) is Mask:
+        # The values under the last mask are kept, so that they can grow back.
+        orig = without_autocast(
+            weight.device.type, lambda: fresh(chain.derive(tensors, chain.context(), stop=-1)[0])
+        )
+        factors.append(masks.pop())
+    factors += [mask != 0 for mask in masks if not weight[mask == 0].any()]
+    if not factors:
+        return {}
+    product = torch.ones_like(weight)
+    for factor in factors:
+        product *= factor.to(weight.dtype)
+    return {"_orig": orig, "_mask": product}

@@ -1,6 +1,6 @@
 """Weights as functions of other tensors, for PyTorch, without mutating the module."""
 
-from . import interop, prune, testing
+from . import compress, interop, prune, testing
 from ._base.layout import Layout
 from ._base.protocol import Context, Field, Transform
 from ._base.tree import apply, clone, to
@@ -70,6 +70,7 @@ __all__ = [
     "as_transform",
     "assign",
     "clone",
+    "compress",
     "derive",
     "init",
     "interop",

@@ -1,0 +1,3 @@
+"""Compression with calibration data, and storage that is packed or sparse."""
+
+__all__: list[str] = []

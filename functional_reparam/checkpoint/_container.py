@@ -11,12 +11,26 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from ._format import CODES, MAX_HEADER_BYTES, Refusal, brief, dump, expect, parse, sizes
+import numpy as np
+
+from ._format import (
+    CODES,
+    MAX_CONTAINERS,
+    MAX_HEADER_BYTES,
+    Refusal,
+    brief,
+    dump,
+    expect,
+    parse,
+    sizes,
+)
 
 METADATA = "__metadata__"
 _DOCUMENT = "functional_reparam"
 _CHECKSUM = "functional_reparam_crc32"
 _WIDTHS = {code: dtype.itemsize for dtype, code in CODES.items()}
+_PIECE = 1 << 20
+_CROWDED = f"more than {MAX_CONTAINERS:,} lists and objects, which is the limit."
 _USE_TORCH = "Read it with torch.load(weights_only=True) and fr.interop.from_state_dict"
 _SIGNATURES = {
     b"PK\x03\x04": f"a zip archive, as torch.save writes. {_USE_TORCH}.",
@@ -50,7 +64,8 @@ def header_bytes(arrays: dict[str, Array], document: dict[str, Any]) -> bytes:
     """All that precedes the data, for arrays that follow in this order."""
     text = dump(document)
     checksum = hex_crc(zlib.crc32(text.encode()))
-    header: dict[str, Any] = {METADATA: {_DOCUMENT: text, _CHECKSUM: checksum}}
+    # accelerate and transformers refuse a file whose metadata does not name the framework.
+    header: dict[str, Any] = {METADATA: {"format": "pt", _DOCUMENT: text, _CHECKSUM: checksum}}
     start = 0
     for name, array in arrays.items():
         offsets = [start, start + array.nbytes]
@@ -63,7 +78,32 @@ def header_bytes(arrays: dict[str, Array], document: dict[str, Any]) -> bytes:
             f"The header would take {len(encoded):,} bytes, and the limit is {MAX_HEADER_BYTES:,}. "
             "Store long lists of numbers as tensors, or split the checkpoint."
         )
+    if _is_crowded(text.encode()):
+        raise ValueError(
+            f"The header would have {_CROWDED} Store long lists of numbers as tensors."
+        )
     return len(encoded).to_bytes(8, "little") + encoded
+
+
+def _is_crowded(text: bytes) -> bool:
+    """Whether JSON has too many lists and objects, found without building them."""
+    if text.count(b"[") + text.count(b"{") <= MAX_CONTAINERS:
+        return False
+    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    count, in_string = 0, np.zeros(1, bool)
+    for start in range(0, len(codes), _PIECE):
+        piece = codes[start : start + _PIECE]
+        in_string = np.logical_xor.accumulate(piece == ord('"')) ^ in_string[-1]
+        count += int(np.count_nonzero(((piece == ord("[")) | (piece == ord("{"))) & ~in_string))
+        if count > MAX_CONTAINERS:
+            return True
+    return False
+
+
+def _parse(text: bytes, part: str) -> dict[str, Any]:
+    if _is_crowded(text):
+        raise Refusal(f"is damaged or too large: its {part} has {_CROWDED}")
+    return parse(text, f"is damaged: its {part} is not valid JSON")
 
 
 def read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -90,7 +130,7 @@ def read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any]]:
             f"{size:,} in all."
         )
     file.seek(8)
-    table = parse(file.read(length), "is damaged: its header is not valid JSON")
+    table = _parse(file.read(length), "header")
     metadata = table.pop(METADATA, None)
     if not isinstance(metadata, dict) or metadata.keys().isdisjoint((_DOCUMENT, _CHECKSUM)):
         raise Refusal(
@@ -98,10 +138,10 @@ def read_header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, Any]]:
             "another program's file with safetensors.torch.load_file and "
             "fr.interop.from_state_dict."
         )
-    text = expect(metadata.get(_DOCUMENT, ""), str, "its document")
-    if hex_crc(zlib.crc32(text.encode(errors="replace"))) != metadata.get(_CHECKSUM):
+    text = expect(metadata.get(_DOCUMENT, ""), str, "its document").encode(errors="replace")
+    if hex_crc(zlib.crc32(text)) != metadata.get(_CHECKSUM):
         raise Refusal("is damaged: its header does not match its checksum.")
-    return parse(text, "is damaged: its document is not valid JSON"), table
+    return _parse(text, "document"), table
 
 
 def locate(file: BinaryIO, table: dict[str, Any], arrays: dict[str, Array]) -> dict[str, int]:

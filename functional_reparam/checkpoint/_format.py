@@ -9,6 +9,8 @@ _Value = TypeVar("_Value")
 
 VERSION = 1
 MAX_HEADER_BYTES = 100_000_000  # The most that the safetensors library reads.
+# Lists and objects. An empty one takes 3 bytes in a file and 64 in memory, so the size is no bound.
+MAX_CONTAINERS = 8_000_000
 MAX_DEPTH = 64
 MAX_DIMENSIONS = 64
 

@@ -14,11 +14,12 @@ from torch import Tensor, distributions, nn
 from .._base.errors import describe
 from .._base.protocol import Transform
 from .._base.torch_private import BOOKKEEPING, BUFFERS, CHILDREN, NON_PERSISTENT, PARAMETERS
+from .._weights import foreign
 from .._weights.foreign.adapt import as_transform
 from ._entries import raw_bytes
 from ._format import Refusal, brief, dtype_name, dtype_named, expect, sizes
-from ._types import CONSTANT_CONSTRAINTS, DISTRIBUTION_ARGUMENTS, DISTRIBUTIONS, LAYERS, is_ours
-from ._values import Decoder, Encoder, Path
+from ._types import CONSTANT_CONSTRAINTS, DISTRIBUTION_ARGUMENTS, DISTRIBUTIONS, LAYERS
+from ._values import Decoder, Encoder, Path, is_omitted
 
 MAX_CONSTANT = 65_536  # Elements of a tensor that is a hyperparameter, such as a bound.
 
@@ -27,6 +28,7 @@ _WAY_OUT = (
     "types=[...]; or save with {} as transforms and keep them in your code."
 )
 _DESCRIBED = frozenset({"training", PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT})
+_FOREIGN = f"{foreign.__name__}."  # Where the classes are that `as_transform` wraps things in.
 _INVERSE = type(distributions.ExpTransform().inv)
 
 
@@ -36,10 +38,10 @@ class LinkEncoder(Encoder):
     root = "transforms"
 
     def instance(self, value: Any, path: Path) -> dict[str, Any]:
-        cls = type(value)
-        if isinstance(value, Transform) and is_ours(cls) and cls not in self.builtins.values():
+        if isinstance(value, Transform) and type(value).__module__.startswith(_FOREIGN):
             source = next(field.name for field in dataclasses.fields(value) if not field.kw_only)
-            fields = {"source": getattr(value, source), "name": value.name, "layout": value.layout}
+            options = [f.name for f in dataclasses.fields(Transform) if not is_omitted(value, f)]
+            fields = {"source": getattr(value, source)} | {k: getattr(value, k) for k in options}
             return {"type": "adapted", "fields": self.named(fields, path)}
         return super().instance(value, path)
 

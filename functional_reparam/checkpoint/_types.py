@@ -72,7 +72,7 @@ def builtins() -> dict[str, type]:
     package = sys.modules[PACKAGE]
     return {
         name: cls
-        for namespace in (package, package.prune)
+        for namespace in (package, package.prune, package.compress)
         for name, cls in vars(namespace).items()
         if isinstance(cls, type) and dataclasses.is_dataclass(cls) and cls not in (Context, Field)
         if name == cls.__name__ and not name.startswith("_") and is_ours(cls)
@@ -81,7 +81,7 @@ def builtins() -> dict[str, type]:
 
 def is_ours(cls: type) -> bool:
     """Whether this package defines a class."""
-    return cls.__module__.startswith(f"{PACKAGE}.")
+    return cls.__module__.partition(".")[0] == PACKAGE
 
 
 def by_name(types: Types) -> dict[str, Any]:

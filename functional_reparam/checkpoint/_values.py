@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._base.errors import describe
 from ._format import MAX_DEPTH, Refusal, brief, dtype_name, dtype_named, expect, too_deep
-from ._types import builtins
+from ._types import builtins, is_ours
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -142,15 +142,27 @@ def constructor_fields(value: Any) -> dict[str, Any] | None:
     """The fields of a named tuple or dataclass, if they are all it holds and all it takes."""
     cls = type(value)
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        names = list(cls._fields)
+        names = stored = list(cls._fields)
     elif dataclasses.is_dataclass(cls) and not isinstance(value, nn.Module):
         names = [field.name for field in dataclasses.fields(cls)]
+        stored = [field.name for field in dataclasses.fields(cls) if not is_omitted(value, field)]
     else:
         return None
-    taken, held = inspect.signature(cls).parameters, getattr(value, "__dict__", {})
-    if set(taken) != set(names) or not set(held) <= set(names):
+    taken, held = set(inspect.signature(cls).parameters), set(getattr(value, "__dict__", {}))
+    if not (set(stored) <= taken <= {*names, *_other_spellings(cls)} and held <= set(names)):
         return None
-    return {name: getattr(value, name) for name in names}
+    return {name: getattr(value, name) for name in stored}
+
+
+def is_omitted(value: Any, field: dataclasses.Field[Any]) -> bool:
+    """A field that was added later is left out while unused, so that older releases can read on."""
+    return bool(field.metadata.get("omit_default") and getattr(value, field.name) == field.default)
+
+
+def _other_spellings(cls: type) -> set[str]:
+    """What our constructors take. An argument that is no field, such as LoRA's `init`, sets one."""
+    ours = [base for base in cls.__mro__ if is_ours(base)]
+    return {name for base in ours for name in inspect.signature(base).parameters}
 
 
 class Decoder:

@@ -1,5 +1,6 @@
 import copy
 import errno
+import json
 import os
 import re
 import signal
@@ -47,7 +48,8 @@ def test_a_flipped_bit_anywhere(path):
     tree = {"w": torch.randn(3), "m": torch.ones(3, dtype=torch.bool)}
     fr.save(path, tree, {})
     raw = path.read_bytes()
-    for index in range(len(raw)):
+    unread = re.search(b'format":"pt', raw).span()  # It is there for other programs.
+    for index in [*range(unread[0]), *range(unread[1], len(raw))]:
         for bit in range(8) if index < 9 or index > len(raw) - 150 else [index % 8]:
             flipped = raw[:index] + bytes([raw[index] ^ 1 << bit]) + raw[index + 1 :]
             assert_refused(path, flipped, "damaged")
@@ -113,6 +115,34 @@ def test_the_header_limit(path, monkeypatch):
     monkeypatch.setattr(_container, "MAX_HEADER_BYTES", 1000)
     with pytest.raises(ValueError, match="limit is 1,000"):
         fr.save(path, list(range(1000)), {})
+
+
+@pytest.mark.parametrize("item", ["[]", "{}"])
+def test_millions_of_containers_are_refused_before_they_are_built(path, monkeypatch, item):
+    many, loads = f"[{f'{item},' * 8_000_000}0]", json.loads
+    inner = join({}, f'{{"version":1,"tree":{many}}}', b"")
+    outer = f'{{"a":{many}}}'.encode()
+
+    def watched(text):
+        assert b"__metadata__" in text[:20]
+        return loads(text)
+
+    monkeypatch.setattr(json, "loads", watched)
+    assert_refused(path, len(outer).to_bytes(8, "little") + outer, "header has more than 8,000,000")
+    assert_refused(path, inner, "document has more than 8,000,000")
+
+
+def test_the_container_limit_is_the_same_for_saving_and_loading(path, monkeypatch):
+    monkeypatch.setattr(_container, "MAX_CONTAINERS", 100)
+    monkeypatch.setattr(_container, "_PIECE", 7)
+    texts = ['"[{' * 100, "\\", "[" * 200, '\\"[' * 100]  # Brackets in strings do not count.
+    tree = texts + [[]] * 93  # The document has 7 of its own.
+    fr.save(path, tree, {})
+    assert fr.load(path)[0] == tree
+    with pytest.raises(ValueError, match="lists and objects"):
+        fr.save(path, [*tree, []], {})
+    header, document, data = split(path.read_bytes())
+    assert_refused(path, join(header, document | {"tree": [*tree, []]}, data), "lists and objects")
 
 
 def test_the_nesting_limit_is_the_same_for_saving_and_loading(path):

@@ -303,3 +303,12 @@ def test_wrong_calls(tmp_path):
         fr.save(tmp_path / "f", {}, fr.Mask())
     with pytest.raises(TypeError, match=r"inside a torch\.func transform"):
         torch.func.vmap(lambda x: fr.save(tmp_path / "f", x, {}))(torch.ones(2))
+
+
+def test_accelerate_loads_a_file_into_a_module(tmp_path):
+    import accelerate
+
+    saved, loaded = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+    fr.save(tmp_path / "model.safetensors", fr.init(saved, {}), {})
+    accelerate.load_checkpoint_in_model(loaded, str(tmp_path / "model.safetensors"))
+    assert_same(loaded.state_dict(), saved.state_dict())

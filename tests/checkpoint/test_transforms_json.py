@@ -15,7 +15,7 @@ import functional_reparam as fr
 REQUIRED = {"rank": 2, "p": 0.25, "bits": 4, "sparsity": 0.5, "low": 0.5, "high": 2.0}
 BUILTINS = [
     cls
-    for namespace in (fr, fr.prune, fr.interop)
+    for namespace in (fr, fr.prune, fr.compress)
     for name, cls in vars(namespace).items()
     if isinstance(cls, type) and issubclass(cls, fr.Transform) and cls is not fr.Transform
 ]
@@ -45,7 +45,8 @@ def test_every_builtin(cls):
         assert through_json(link) == link
         node = json.loads(fr.transforms_to_json({"w": link}))["transforms"]["items"][0][1]
         assert node["type"] == "builtin"
-        assert set(node["fields"]) == {field.name for field in dataclasses.fields(cls)}
+        always = {f.name for f in dataclasses.fields(cls) if not f.metadata.get("omit_default")}
+        assert always <= set(node["fields"]) <= always | set(arguments)
 
 
 @pytest.mark.parametrize("chain", [(), [], (fr.Mask(),), [fr.WeightNorm(None), fr.Mask()]])
@@ -166,6 +167,48 @@ def test_a_loaded_module_draws_no_random_numbers_and_invents_no_values():
 def test_a_custom_class_and_a_builtin_of_one_name_stay_apart():
     Mask = type("Mask", (fr.Mask,), {})
     assert [type(link) for link in through_json([Mask(), fr.Mask()], [Mask])] == [Mask, fr.Mask]
+
+
+@dataclass(frozen=True)
+class Grown(fr.Transform):
+    extra: int = dataclasses.field(default=0, metadata={"omit_default": True})
+
+
+@dataclass(frozen=True)
+class WideLoRA(fr.LoRA):
+    width: int = 1
+
+
+class NamedLoRA(fr.LoRA):
+    def __init__(self, rank, alpha=None, *, rank_stabilized=False, name=None, layout=None):
+        super().__init__(rank, alpha, rank_stabilized=rank_stabilized, name=name, layout=layout)
+
+
+LORA_FIELDS = {"name", "layout", "rank", "alpha", "rank_stabilized"}
+
+
+@pytest.mark.parametrize(
+    ("link", "fields"),
+    [
+        (Grown(), {"name", "layout"}),
+        (Grown(2), {"name", "layout", "extra"}),
+        (fr.LoRA(2), LORA_FIELDS),
+        (fr.DoRA(2), LORA_FIELDS | {"detach_norm"}),
+        (WideLoRA(2, width=3), LORA_FIELDS | {"width"}),
+        (NamedLoRA(2, name="a"), LORA_FIELDS),
+        (fr.as_transform(symmetric, name="a"), {"source", "name", "layout"}),
+        (fr.Mask(layout=fr.Layout(1, 0)), {"out_dim", "in_dim", "groups", "lookup", "known"}),
+    ],
+)
+def test_unused_fields_that_the_first_release_lacks_are_left_out(link, fields):
+    assert through_json(link, [Grown, WideLoRA, NamedLoRA, symmetric]) == link
+    node = json.loads(fr.transforms_to_json({"w": link}))["transforms"]["items"][0][1]
+    assert set((node["fields"]["layout"] or node)["fields"]) == fields
+
+
+def test_a_builtin_is_known_under_its_public_module(monkeypatch):
+    monkeypatch.setattr(fr.Mask, "__module__", "functional_reparam")
+    assert through_json(fr.Mask()) == fr.Mask()
 
 
 def test_a_renamed_class_and_a_changed_one():

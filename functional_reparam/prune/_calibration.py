@@ -1,18 +1,16 @@
-"""Running batches through the derived weights, for the scores that need data."""
+"""The derived weights and the module on them, for the scores that need data."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from .._base.errors import describe
 from .._base.protocol import Tensors
-from .._call.options import Options
-from .._call.run import run
+from .._call.batches import each, network_on
 from .._weights.derive import derive_all
-from .._weights.plan import bind
 from ._targets import Targets, whole
+
+__all__ = ["derived_weights", "each", "network"]
 
 
 def derived_weights(targets: Targets) -> Tensors:
@@ -24,41 +22,4 @@ def derived_weights(targets: Targets) -> Tensors:
 
 def network(targets: Targets, weights: Tensors, training: bool | None) -> Callable[..., Any]:
     """The module on these very weights. What it does to its state is dropped."""
-    # Empty chains keep plain tensor attributes among the originals.
-    bare = dict.fromkeys(targets.plan.given.values(), ())
-    plan, tensors = bind(targets.plan.survey.modules[0], weights, bare)
-    options = Options(training=training, return_updates=True)
-    return lambda *args, **kwargs: run(plan, tensors, options, args, kwargs)[0]
-
-
-def each(batches: Iterable[Any], title: str, progress: bool) -> Iterator[Any]:
-    """The batches, of which there must be at least one, with a progress bar."""
-    if isinstance(batches, (Tensor, Mapping, str)) or not (
-        isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-    ):
-        raise TypeError(
-            f"batches must be a list or another iterable of batches, not {describe(batches)}. "
-            "Put a single batch in a list."
-        )
-    if progress:
-        from tqdm.auto import tqdm
-
-        batches = tqdm(batches, desc=title, unit="batch", leave=False)
-    empty = True
-    for batch in batches:
-        empty = False
-        yield batch
-    if empty:
-        raise ValueError("batches is empty. If it is an iterator, it may have been used up.")
-
-
-def call(net: Callable[..., Any], batch: Any) -> Any:
-    """Pass a batch as the only argument, as arguments or as keywords."""
-    if isinstance(batch, Mapping):
-        return net(**batch)
-    # A DataLoader turns tuples into lists. A PackedSequence is a tuple, but one argument.
-    if isinstance(batch, (tuple, list)) and not isinstance(
-        batch, torch.nn.utils.rnn.PackedSequence
-    ):
-        return net(*batch)
-    return net(batch)
+    return network_on(targets.plan, weights, training)

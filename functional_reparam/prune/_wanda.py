@@ -1,21 +1,16 @@
 """Wanda: each weight times the norm of the inputs that it multiplies.
 
-Hooks on layers would miss a weight that is read from outside its layer, as attention reads its
-projections, and would have to guess what a layer does to its argument. So the products themselves
-are watched. For any product `f(x, W)`, the gradient of `f(x², W).sum()` in `W` is, entry by entry,
-the sum of the squared inputs that the entry meets, whatever the layout, groups or padding.
+For any product `f(x, W)`, the gradient of `f(x², W).sum()` in `W` is, entry by entry, the sum of
+the squared inputs that the entry meets, whatever the layout, groups or padding.
 """
 
+import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from types import FunctionType
-from typing import Any, cast
+from typing import Any
 
-import optree
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from .._base.autocast import without_autocast
 from .._base.dicts import Originals, Transforms
@@ -23,9 +18,11 @@ from .._base.errors import listing
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import squared
-from .._call import recurrent
-from ._calibration import call, derived_weights, each, network
-from ._targets import Targets, anywhere
+from .._call.watching import Product, Use, Watcher
+from ._calibration import derived_weights, each, network
+from ._targets import Target, Targets, anywhere
+
+_ROWWISE = {(functional.linear, (0, 1)), (torch.addmm, (0, 2))}
 
 
 def wanda_scores(
@@ -42,6 +39,9 @@ def wanda_scores(
     The batches run in eval mode on a replica, with the present masks. A shared or tied weight
     adds up all its uses, and an embedding's inputs are one-hot. The paper prunes these scores
     with `over="output"`.
+
+    In a stack of experts, one that no token reached draws a warning, and is scored on the mean
+    inputs of the others.
 
     Args:
         module: The program.
@@ -67,11 +67,10 @@ def wanda_scores(
     targets = Targets(module, originals, transforms, only)
     weights = derived_weights(targets)
     chosen = {target.name: weights[target.chain.name] for target in targets.chosen}
-    net, sums = network(targets, weights, training=False), dict[str, Tensor]()
+    net, squares = network(targets, weights, training=False), _Squares(chosen)
     for batch in each(batches, "Wanda", progress):
-        # A compiled submodule would try to trace the watcher.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), _Watcher(chosen, sums):
-            call(net, batch)
+        squares.watch(net, batch)
+    sums = squares.sums
     unseen = [name for name in chosen if name not in sums or anywhere(~sums[name].any())]
     if unseen:
         raise ValueError(
@@ -79,127 +78,63 @@ def wanda_scores(
             "it does not pass its weight unchanged to a linear map, convolution, matrix product or "
             "embedding lookup. Add batches that reach it, or leave it out with only=."
         )
+    _fill_idle_experts(targets.chosen, sums)
     return {name: weight.abs() * sums.pop(name).sqrt() for name, weight in chosen.items()}
 
 
-def _named(names: str, *spaces: Any) -> frozenset[Any]:
-    found = [getattr(space, name, None) for space in spaces for name in names.split()]
-    # A mode is told of a property, such as `T`, by its getter.
-    return frozenset(f if callable(f) else f.__get__ for f in found if f is not None)
+def _fill_idle_experts(targets: list[Target], sums: Tensors) -> None:
+    """Scores of zero would have an idle expert pruned whole, or in the order of its entries."""
+    filled = []
+    for target in targets:
+        found, layout = sums[target.name], target.chain.layout
+        # An unclaimed stack is read as one too, since `torch.matmul` reads it so.
+        leading = min(layout.out_dim, layout.in_dim) if layout.known else found.ndim - 2
+        if leading < 1:
+            continue
+        members = found.flatten(0, leading - 1).flatten(1)
+        idle = ~members.any(1, keepdim=True)
+        if anywhere(idle):
+            mean = members.sum(0) / (~idle).sum()
+            sums[target.name] = torch.where(idle, mean, members).reshape(found.shape)
+            filled.append(target.name)
+    if filled:
+        warnings.warn(
+            f"No token reached some experts of {listing(filled)}, so Wanda scores them on the mean "
+            "inputs of the other experts. Add batches that reach them.",
+            stacklevel=3,
+        )
 
 
-_PRODUCTS = _named(
-    "linear bilinear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d "
-    "matmul __matmul__ __rmatmul__ mm bmm mv addmm baddbmm addmv einsum tensordot",
-    functional,
-    torch,
-    Tensor,
-)
-# These take a bias, which multiplies nothing, at this position or under this keyword.
-_BIAS = dict.fromkeys(_named("addmm baddbmm addmv", torch, Tensor), (0, "input"))
-_BIAS[functional.bilinear] = (3, "bias")
-# Operations that only move a weight's entries about, and those that do not even do that.
-_VIEWS = _named(
-    "T mT t transpose permute movedim view reshape flatten unflatten squeeze unsqueeze expand "
-    "chunk split unbind narrow select __getitem__",
-    torch,
-    Tensor,
-)
-_COPIES = _named("to type type_as float double half bfloat16 contiguous clone detach data", Tensor)
+class _Squares(Watcher):
+    """Sums, for each entry of each weight, the squares of the inputs that it meets."""
 
+    def __init__(self, weights: Tensors) -> None:
+        super().__init__(weights, "Wanda cannot score")
+        self.sums: Tensors = {}
 
-@dataclass(frozen=True)
-class _Use:
-    """A tensor that is made of a weight's entries, and how to make it again from a stand-in."""
+    def product(self, use: Use, product: Product) -> None:
+        func, position = product.func, product.position
 
-    tensor: Tensor
-    name: str
-    view: Callable[[Tensor], Tensor]
+        def of_squares(weight: Tensor) -> Any:
+            inputs = [
+                weight if i == position else _square(x, weight.dtype)
+                for i, x in enumerate(product.leaves)
+            ]
+            # Where only the last dimension matters, one row of sums does for the whole batch.
+            if (func, product.path) in _ROWWISE:
+                rows = inputs[position - 1]
+                inputs[position - 1] = rows.reshape(-1, rows.shape[-1]).sum(0, keepdim=True)
+                if func is torch.addmm:
+                    inputs[0] = weight.new_zeros(())
+            args, kwargs = product.arguments(inputs)
+            return func(*args, **kwargs)
 
+        self._add(use, of_squares)
 
-class _Watcher(TorchFunctionMode):
-    """Adds to `sums`. A mode is private to its thread, and turns off attention's fused path."""
+    def lookup(self, use: Use, pick: Callable[[Tensor], Tensor]) -> None:
+        self._add(use, pick)
 
-    def __init__(self, weights: Tensors, sums: Tensors) -> None:
-        super().__init__()
-        self.weights, self.sums = weights, sums
-        self.uses = {id(w): _Use(w, name, lambda x: x) for name, w in weights.items()}
-        self.altered: dict[int, _Use] = {}
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in _OPENED:
-            with self:
-                return _OPENED[func](*args, **kwargs)
-        result = func(*args, **kwargs)
-        if func in _PRODUCTS or func is functional.embedding:
-            self._refuse_altered(args[1:2] if func is functional.embedding else args)
-        if func in _PRODUCTS:
-            self._product(func, args, kwargs)
-        elif func is functional.embedding and id(args[1]) in self.uses:
-            self._add(self.uses[id(args[1])], lambda weight: weight[args[0]])
-        elif args and id(args[0]) in self.uses and _is_lookup(func, args):
-            self._add(self.uses[id(args[0])], lambda weight: func(weight, *args[1:], **kwargs))
-        elif args and id(args[0]) in self.uses and (func in _VIEWS or func in _COPIES):
-            self._follow(func, args, kwargs, result)
-        elif isinstance(result, Tensor):
-            self._note_altered(args[:1] if func in _VIEWS or func in _COPIES else args, result)
-        return result
-
-    def _note_altered(self, args: Any, result: Tensor) -> None:
-        """Remember a tensor of a weight's size that is computed from it, such as its multiple."""
-        for argument in args:
-            source = self.uses.get(id(argument)) or self.altered.get(id(argument))
-            if source is not None and argument.ndim > 1 and result.numel() == argument.numel():
-                self.altered.setdefault(id(result), replace(source, tensor=result))
-
-    def _refuse_altered(self, args: Any) -> None:
-        for argument in args:
-            if id(argument) in self.altered and id(argument) not in self.uses:
-                raise ValueError(
-                    f"Wanda cannot score {self.altered[id(argument)].name!r}: the module computes "
-                    "with it before it enters a product. Leave it out with only=."
-                )
-
-    def _follow(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        source, several = self.uses[id(args[0])], isinstance(result, (tuple, list))
-        for index, part in enumerate(result if several else [result]):
-
-            def view(x: Tensor, index: int = index) -> Any:
-                x = source.view(x)
-                made = x if func in _COPIES else func(x, *args[1:], **kwargs)
-                return made[index] if several else made
-
-            if isinstance(part, Tensor):
-                self.uses.setdefault(id(part), _Use(part, source.name, view))
-
-    def _product(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        paths, leaves, structure = cast(Any, optree.tree_flatten_with_path)((args, kwargs))
-        has_bias = func in _BIAS or func.__name__.startswith(("linear", "conv"))
-        bias = _BIAS.get(func, (2, "bias")) if has_bias else ()
-        for position, leaf in enumerate(leaves):
-            if id(leaf) not in self.uses or paths[position][1] in bias:
-                continue
-
-            def product(weight: Tensor, position: int = position) -> Any:
-                inputs = [
-                    weight if i == position else _square(x, weight.dtype)
-                    for i, x in enumerate(leaves)
-                ]
-                # Where only the last dimension matters, one row of sums does for the whole batch.
-                if (func, paths[position]) in _ROWWISE:
-                    rows = inputs[position - 1]
-                    inputs[position - 1] = rows.reshape(-1, rows.shape[-1]).sum(0, keepdim=True)
-                    if func is torch.addmm:
-                        inputs[0] = weight.new_zeros(())
-                new_args, new_kwargs = structure.unflatten(inputs)
-                return func(*new_args, **new_kwargs)
-
-            self._add(self.uses[id(leaf)], product)
-
-    def _add(self, use: _Use, product: Callable[[Tensor], Tensor]) -> None:
+    def _add(self, use: Use, product: Callable[[Tensor], Tensor]) -> None:
         weight = self.weights[use.name]
         dtype = torch.promote_types(weight.real.dtype, torch.float32)
         stand_in = torch.zeros(weight.shape, dtype=dtype, device=weight.device)
@@ -209,29 +144,5 @@ class _Watcher(TorchFunctionMode):
         self.sums[use.name] = self.sums[use.name] + found if use.name in self.sums else found
 
 
-_SELECTS, _INDICES = _named("index_select", torch, Tensor), (torch.int32, torch.int64)
-_ROWWISE = {(functional.linear, (0, 1)), (torch.addmm, (0, 2))}
-
-
-def _is_lookup(func: Any, args: Any) -> bool:
-    """Whether rows of a matrix are picked by a tensor of indices, as an embedding's are."""
-    picks = func is Tensor.__getitem__ or (func in _SELECTS and args[1:2] == (0,))
-    index = args[-1]
-    return picks and args[0].ndim == 2 and isinstance(index, Tensor) and index.dtype in _INDICES
-
-
 def _square(value: Any, dtype: torch.dtype) -> Any:
     return squared(value).to(dtype) if isinstance(value, Tensor) else value
-
-
-def _attention(*args: Any, **kwargs: Any) -> Any:
-    """A copy of torch's attention that does not hand itself to the mode once more."""
-    whole: Any = functional.multi_head_attention_forward
-    scope = whole.__globals__ | {"has_torch_function": lambda tensors: False}
-    return FunctionType(whole.__code__, scope, None, whole.__defaults__)(*args, **kwargs)
-
-
-# Operations that hide their products, and versions of them that do not.
-_OPENED: dict[Any, Callable[..., Any]] = recurrent.REPLACEMENTS | {
-    functional.multi_head_attention_forward: _attention
-}

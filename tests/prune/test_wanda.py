@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import functional_reparam as fr
 from functional_reparam import prune
+from tests.compress.helpers import STACKED, mixtral, tokens_by_expert
 from tests.prune.helpers import LAYERS, jacobian, layer_and_input, masked, mlp
 
 
@@ -163,3 +164,36 @@ def test_refusals():
         wanda(masked(layer))
     with pytest.raises(TypeError, match="single batch in a list"):
         prune.wanda_scores(*masked(layer), x)
+
+
+def test_experts_in_every_implementation_of_transformers():
+    ids, found = torch.randint(32, (3, 9)), {}
+    for implementation in ("eager", "grouped_mm", "batched_mm"):
+        model = mixtral(implementation)
+        transforms = dict.fromkeys(fr.select(model, "*experts*"), fr.Mask(layout=STACKED))
+        found[implementation] = wanda((model, fr.init(model, transforms), transforms), ids)
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    expected = list(map(by_hand, model.get_parameter(name), tokens_by_expert(model, ids)))
+    assert_close(found["eager"][name], torch.stack(expected))
+    assert_close(found["grouped_mm"], found["eager"])
+    assert_close(found["batched_mm"], found["eager"])
+
+
+def test_the_grouped_product_that_transformers_falls_back_on():
+    import transformers.integrations.moe  # noqa: F401
+
+    ends, x = torch.tensor([2, 5], dtype=torch.int32), torch.randn(5, 4)
+    fallback = torch.ops.transformers.grouped_mm_fallback
+    layer = Custom(lambda x, w: fallback(x, w.view(2, 2, 4).mT, offs=ends))
+    expected = map(by_hand, layer.weight.chunk(2), x.tanh().split([2, 3]))
+    assert_close(wanda(masked(layer), x)["weight"], torch.cat(list(expected)))
+
+
+@pytest.mark.parametrize("layout", [None, STACKED])
+def test_an_idle_expert_is_scored_like_the_others(layout):
+    layer, x = Custom(lambda x, w: (x[:2] @ w[0].T, x[2:] @ w[2].T)), torch.randn(5, 4)
+    layer.weight = nn.Parameter(torch.randn(3, 2, 4))
+    with pytest.warns(UserWarning, match="No token reached some experts of 'weight'"):
+        scores = wanda(masked(layer, fr.Mask(layout=layout)), x)["weight"]
+    assert_close(scores[0], by_hand(layer.weight[0], x[:2].tanh()))
+    assert_close(scores[1], by_hand(layer.weight[1], x.tanh()) / 2**0.5)

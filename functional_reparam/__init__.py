@@ -1,6 +1,6 @@
 """Weights as functions of other tensors, for PyTorch, without mutating the module."""
 
-from . import compress, interop, prune, testing
+from . import _pickles, compress, interop, prune, testing
 from ._base.layout import Layout
 from ._base.protocol import Context, Field, Transform
 from ._base.tree import apply, clone, to
@@ -89,3 +89,5 @@ __all__ = [
     "transforms_from_json",
     "transforms_to_json",
 ]
+
+_pickles.install()

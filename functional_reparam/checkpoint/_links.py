@@ -14,8 +14,8 @@ from torch import Tensor, distributions, nn
 from .._base.errors import describe
 from .._base.protocol import Transform
 from .._base.torch_private import BOOKKEEPING, BUFFERS, CHILDREN, NON_PERSISTENT, PARAMETERS
-from .._weights import foreign
-from .._weights.foreign.adapt import as_transform
+from .._weights.foreign.adapt import FunctionTransform, ModuleTransform, as_transform
+from .._weights.foreign.distributions import DistributionTransform
 from ._entries import raw_bytes
 from ._format import Refusal, brief, dtype_name, dtype_named, expect, sizes
 from ._types import CONSTANT_CONSTRAINTS, DISTRIBUTION_ARGUMENTS, DISTRIBUTIONS, LAYERS
@@ -28,7 +28,7 @@ _WAY_OUT = (
     "types=[...]; or save with {} as transforms and keep them in your code."
 )
 _DESCRIBED = frozenset({"training", PARAMETERS, BUFFERS, CHILDREN, NON_PERSISTENT})
-_FOREIGN = f"{foreign.__name__}."  # Where the classes are that `as_transform` wraps things in.
+_ADAPTED = (DistributionTransform, FunctionTransform, ModuleTransform)
 _INVERSE = type(distributions.ExpTransform().inv)
 
 
@@ -38,7 +38,7 @@ class LinkEncoder(Encoder):
     root = "transforms"
 
     def instance(self, value: Any, path: Path) -> dict[str, Any]:
-        if isinstance(value, Transform) and type(value).__module__.startswith(_FOREIGN):
+        if isinstance(value, _ADAPTED):
             source = next(field.name for field in dataclasses.fields(value) if not field.kw_only)
             options = [f.name for f in dataclasses.fields(Transform) if not is_omitted(value, f)]
             fields = {"source": getattr(value, source)} | {k: getattr(value, k) for k in options}

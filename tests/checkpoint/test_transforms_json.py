@@ -206,11 +206,6 @@ def test_unused_fields_that_the_first_release_lacks_are_left_out(link, fields):
     assert set((node["fields"]["layout"] or node)["fields"]) == fields
 
 
-def test_a_builtin_is_known_under_its_public_module(monkeypatch):
-    monkeypatch.setattr(fr.Mask, "__module__", "functional_reparam")
-    assert through_json(fr.Mask()) == fr.Mask()
-
-
 def test_a_renamed_class_and_a_changed_one():
     @dataclass(frozen=True)
     class Percent(fr.Transform):

@@ -19,7 +19,7 @@ from ...transforms import Mask, Orthogonal, SpectralNorm, WeightNorm
 from .forms import Form
 from .links import as_builtin, is_near_orthogonal, magnitude_dims, spectral_dim, torch_orthogonal
 
-_BUILT_IN = Mask.__module__.rpartition(".")[0]
+_PACKAGE = __name__.partition(".")[0]
 
 
 class Builder:
@@ -210,7 +210,7 @@ class Builder:
         elif type(link) is Orthogonal and own.keys() <= {"base"}:
             self._add_orthogonal(link, own)
         else:
-            if type(link) is not Mask and type(link).__module__.startswith(_BUILT_IN):
+            if type(link) is not Mask and type(link).__module__ == _PACKAGE:
                 warnings.warn(
                     f"{link!r} is not one of torch's parametrizations, and gives the saved weight "
                     f"of {self.name!r} only if its formula is that of the module you registered. "

@@ -11,6 +11,8 @@ from ._originals.derive import derive
 from ._originals.edit import add_transforms, remove_transforms
 from ._originals.init import init
 from ._originals.materialize import materialize, skeleton
+from ._originals.penalties import penalties
+from ._originals.ravel import ravel
 from ._originals.recenter import recenter
 from ._originals.summary import summary
 from ._weights.foreign.adapt import as_transform
@@ -23,6 +25,8 @@ from .transforms import (
     DoRA,
     Dropout,
     FixedRank,
+    From,
+    Gaussian,
     Invertible,
     LoRA,
     LowRank,
@@ -36,8 +40,11 @@ from .transforms import (
     Sphere,
     Symmetric,
     Triangular,
+    VeRA,
     WeightNorm,
 )
+
+__version__ = "0.2.0"
 
 __all__ = [
     "IA3",
@@ -48,6 +55,8 @@ __all__ = [
     "Dropout",
     "Field",
     "FixedRank",
+    "From",
+    "Gaussian",
     "Invertible",
     "Layout",
     "LoRA",
@@ -63,6 +72,7 @@ __all__ = [
     "Symmetric",
     "Transform",
     "Triangular",
+    "VeRA",
     "WeightNorm",
     "add_transforms",
     "apply",
@@ -76,7 +86,9 @@ __all__ = [
     "interop",
     "load",
     "materialize",
+    "penalties",
     "prune",
+    "ravel",
     "recenter",
     "remove_transforms",
     "reparametrize",

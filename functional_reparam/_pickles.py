@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import importlib
-import pkgutil
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -21,6 +20,8 @@ from ._call.reparametrize import Reparametrized
 from ._originals.summary import Row, Summary
 from ._weights.foreign.adapt import FunctionTransform, ModuleTransform
 from ._weights.foreign.distributions import DistributionTransform, _restored
+from .stateful._classes import _blank
+from .stateful._storage import _after_saving, _before_loading
 
 _PACKAGE = __name__.partition(".")[0]
 
@@ -33,6 +34,9 @@ _HOUSED: tuple[Any, ...] = (
     Reparametrized,
     Row,
     Summary,
+    _after_saving,
+    _before_loading,
+    _blank,
     _restored,
 )
 
@@ -72,6 +76,9 @@ _RELEASED = {
     "prune._top_k": "TopK",
     "prune._wanda": "wanda_scores",
     "stateful._as_module": "as_module",
+    "stateful._calls": "Calls Part",
+    "stateful._storage": "Ledger",
+    "stateful._weights": "Site Weight",
     "testing._suite": "check_transform",
     "transforms._definite": "PositiveDefinite PositiveSemidefinite",
     "transforms._invertible": "DeterminantOne Invertible",
@@ -86,11 +93,39 @@ _RELEASED = {
     "transforms._structure": "Skew Symmetric Triangular",
 }
 
-# Those of them that are neither public nor housed here, and what stands for each today.
-_INTERNAL = {
-    "Chain": "_weights.chain:Chain",
-    "Link": "_weights.chain:Link",
-}
+
+class _Attributes(dict[str, Any]):
+    """An internal object of 0.1.0, as a dict."""
+
+    def __setstate__(self, state: Any) -> None:
+        self.update(state[1] if isinstance(state, tuple) else state)  # A pair if it had slots.
+
+
+class _Part(dict[str, Any]):
+    """What a module of an `as_module` result knew in 0.1.0, as today's record."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update(state, tree=state["calls"], sites={})
+        for attribute, site in state["sites"].items():
+            weight, chain = site["weight"], site["weight"]["chain"]
+            flags = weight["written"], weight["is_buffer"], weight["varies"]
+            self["sites"][attribute] = {
+                "place": (chain["name"], chain["shape"], chain["layout"]),
+                "transforms": [link["transform"] for link in chain["links"]],
+                "starts_from": [],
+                "peers": [],
+                "flags": (int(weight["factored"]), *flags),
+                "owner": site["owner"],
+                "stores": {key: (site["store"], at) for key, at in weight["attributes"].items()},
+                "sources": {},
+            }
+
+
+# The names above that were internal, and what reads each today.
+_INTERNAL: dict[str, Any] = dict.fromkeys(
+    ["Chain", "Ledger", "Link", "Site", "Weight"], _Attributes
+)
+_INTERNAL |= {"Calls": list, "Part": _Part}
 
 
 def install() -> None:
@@ -131,4 +166,4 @@ def _module_at(path: str) -> ModuleType:
 def _find(path: str, old: dict[str, Any], name: str) -> Any:
     if name not in old:
         raise AttributeError(f"module {path!r} has no attribute {name!r}")
-    return old[name] or pkgutil.resolve_name(f"{_PACKAGE}.{_INTERNAL[name]}")
+    return old[name] or _INTERNAL[name]

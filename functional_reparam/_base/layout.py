@@ -1,6 +1,6 @@
 """Which dimension of a weight is its layer's output, and which its input."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,13 @@ class Layout:
             group's share.
         lookup: Whether the layer's input is an index, as an embedding's is.
         known: False when the layer is not recognised and (out, in, ...) is only assumed.
+        batch_dims: The number of leading dimensions that stack independent weights, as fused
+            experts do. Every transform, score and pattern treats each as a weight of its own.
+            `out_dim` and `in_dim` still count from the front of the whole tensor.
 
     Examples:
         >>> mask = fr.Mask(layout=fr.Layout(out_dim=1, in_dim=0))  # for y = x @ weight
+        >>> experts = fr.Layout(out_dim=1, in_dim=2, batch_dims=1)  # for (experts, out, in)
     """
 
     out_dim: int = 0
@@ -28,10 +32,22 @@ class Layout:
     _: KW_ONLY
     lookup: bool = False
     known: bool = True
+    batch_dims: int = field(default=0, metadata={"omit_default": True})
 
     def __post_init__(self) -> None:
         if self.out_dim == self.in_dim or self.groups < 1:
             raise ValueError(f"{self} needs two different dimensions and at least one group.")
+        if not isinstance(self.batch_dims, int) or self.batch_dims < 0:
+            raise ValueError(f"batch_dims must be a whole number, not {self.batch_dims!r}.")
+
+
+def member_of(shape: tuple[int, ...], layout: Layout) -> tuple[tuple[int, ...], Layout]:
+    """The shape and layout of one weight of a stack."""
+    count = layout.batch_dims
+    if not count:
+        return shape, layout
+    out_dim, in_dim = layout.out_dim - count, layout.in_dim - count
+    return shape[count:], replace(layout, out_dim=out_dim, in_dim=in_dim, batch_dims=0)
 
 
 OUT_IN = Layout(0, 1)

@@ -1,9 +1,9 @@
 """The one protocol that every transform follows."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias, get_args
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from .layout import ASSUMED, Layout
 
 Tensors: TypeAlias = dict[str, Tensor]
 Role: TypeAlias = Literal["input", "weight", "trainable", "fixed", "state"]
+Memo: TypeAlias = dict[Hashable, Any]
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,48 @@ class Context:
         drawn = sample(tuple(shape), dtype=like.dtype, device=device, generator=self.generator)
         return drawn.to(like.device)
 
+    def once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        """Return what `make()` gave the first link to ask for `key` in this call.
+
+        It lets the owners of a shared tensor use one draw. The value must need no gradient.
+        """
+        return make()
+
+    def _peers(self) -> Sequence["Peer"]:
+        return ()
+
+    def _for_member(self, shape: tuple[int, ...], layout: Layout) -> "Context":
+        return CallContext(
+            self.name, shape, layout, self.training, self.generator, None, self._peers()
+        )
+
+
+class Peer(NamedTuple):
+    """A link that sets `_has_peers`, and its place."""
+
+    name: str
+    shape: tuple[int, ...]
+    layout: Layout
+    transform: "Transform"
+
+
+@dataclass(slots=True)
+class CallContext(Context):
+    """A context that knows of the rest of the call and of the model."""
+
+    memo: Memo | None = None
+    peers: Sequence[Peer] = ()
+
+    def once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        if self.memo is None:
+            return make()
+        if key not in self.memo:
+            self.memo[key] = make()
+        return self.memo[key]  # type: ignore[no-any-return]
+
+    def _peers(self) -> Sequence[Peer]:
+        return self.peers
+
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Transform:
@@ -89,12 +133,17 @@ class Transform:
         name: Goes into the keys, as `<tensor>_<name>_<field>`, so that two links of one kind can
             share a chain.
         layout: States the layout for the whole chain, in place of reading it from the module.
+        share: Stores fields under keys that other links use too, so that all have one tensor:
+            `{field: key}`, or one name for all fields, as `<name>_<field>`.
         stackable: A class sets this to promise that `forward` and `step` draw no random numbers,
             ignore `ctx.name`, and accept one extra leading dimension on all tensors. Small weights
             of one shape may then be derived together.
-        linear: A class may define `linear(self, x, own, ctx, input, bias)`, which returns what a
-            linear layer holding `forward(x, own, ctx)` would return. When the link ends a chain
-            on a linear layer, the weight is then built only for code that reads it.
+        on_input: A class may define `on_input(self, x, own, ctx, input, bias)`, which returns what
+            the layer would return if it held `forward`'s result. Here `x(input, bias)` gives the
+            layer's output for the weight so far, and `x.build()` that weight. When such links end
+            a chain, the weight is built only for code that reads it.
+        linear: The same for linear layers alone, with `x` built: `linear(self, x, own, ctx, input,
+            bias)`.
 
     A transform that derives its weight around a base may also define `recenter(self, x, own, ctx)`,
     which `fr.recenter` calls for an `(x, own)` with the base moved to the present weight.
@@ -114,9 +163,21 @@ class Transform:
 
     name: str | None = None
     layout: Layout | None = None
+    share: str | Mapping[str, str] | None = dataclasses.field(
+        default=None, hash=False, metadata={"omit_default": True}
+    )
 
     stackable: ClassVar[bool] = False
+    on_input: ClassVar[Callable[..., Tensor] | None] = None
     linear: ClassVar[Callable[..., Tensor] | None] = None
+
+    # What the built-ins tell the core. Underscored names are not part of the public protocol.
+    _entrywise: ClassVar[bool] = False  # An entry of the result reads `x` at that place only.
+    _entry_fields: ClassVar[tuple[str, ...]] = ()  # The fields that it reads likewise.
+    _mask_field: ClassVar[str | None] = None  # The field whose zeros are zeros of the result.
+    _has_step: ClassVar[bool] = False
+    _returns_all_state: ClassVar[bool] = False  # `step` also returns state that has not changed.
+    _shared: ClassVar[tuple[str, ...]] = ()  # Fields that are shared under their own names.
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         """Declare the tensors that this link owns. Refuse here a shape that makes no sense."""
@@ -145,6 +206,42 @@ class Transform:
         """Return the weight and the `"state"` fields that this call replaces."""
         return self.forward(x, own, ctx), {}
 
+    def penalty(self, x: Any, own: Tensors, ctx: Context) -> Tensor | None:
+        """Return a scalar for `fr.penalties` to report, or None."""
+        return None
+
+    def has_weight(self, ctx: Context) -> bool:
+        """Return False where `on_input` does what no weight can, as dropout on the input does."""
+        return True
+
+    @property
+    def _sources(self) -> tuple[str, ...]:
+        """The tensors that a first link takes in place of a stored input."""
+        return ()
+
+    @property
+    def _has_peers(self) -> bool:
+        """Whether the context must list the other links that say so."""
+        return False
+
+    @property
+    def _holds_code(self) -> bool:
+        """Whether it holds a function or module, which may change unseen or hold the model."""
+        return False
+
+    @property
+    def _needs_outputs(self) -> bool:
+        """Whether its result depends on which dimension is the layer's output."""
+        return False
+
+    def _borrowed(self, ctx: Context) -> dict[str, str]:
+        """Keys that other links own, by the name under which `own` is to hold them."""
+        return {}
+
+    def _resolved(self, is_stored: Callable[[str], bool], is_first: bool) -> "Transform":
+        """This link, given which of its fields are among the originals."""
+        return self
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         defined = vars(cls)
@@ -152,6 +249,10 @@ class Transform:
             # The parent's fast paths compute the parent's weight.
             cls.stackable = defined.get("stackable", False)
             cls.linear = defined.get("linear")
+            cls._entrywise = defined.get("_entrywise", False)
+        if "forward" in defined or "step" in defined or "linear" in defined:
+            cls.on_input = defined.get("on_input")
+        cls._has_step = cls.step is not Transform.step
         if "__repr__" not in defined:
             # @dataclass leaves a class's own __repr__ alone, but replaces an inherited one.
             cls.__repr__ = cls.__repr__  # type: ignore[method-assign]

@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _VERSION = attrgetter("_version")
-BEFORE_2_13 = torch.__version__ < "2.13"
+BEFORE_2_13 = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13)  # Not so 2.13.0a0.
 
 # Entries of a module's __dict__. The public accessors cannot seat a non-Parameter as a parameter,
 # and they hide None entries and second names.
@@ -44,23 +44,23 @@ PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
 MASK_IS_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 # The fused weight norm, which makes one pass over the weight each way. It is right to first order.
 WEIGHT_NORM = torch._weight_norm_interface
+TORCH_WEIGHT_NORM = torch._weight_norm  # What torch's own weight_norm calls.
 WEIGHT_NORM_BACKWARD = torch.ops.aten._weight_norm_interface_backward.default
+# The part of a convolution's forward that takes the weight as an argument.
+CONVOLVE = "_conv_forward"
 # Where module.compile() keeps its compiled call, which is bound to that very module.
 COMPILED_CALL = "_compiled_call_impl"
 # Rebuilds an RNN's cache of its weights, which would then outlive their call.
 RNN_REFRESH = "_init_flat_weights"
 # What torch's checkpoint and compile wrappers add to the names of the tensors inside them.
 WRAPPER_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
-# The parts of torch that turn a key of `named_parameters` back into its tensor with getattr.
-_BOOKKEEPERS = (
-    "torch.nn.modules.module",
-    "torch.nn.utils._named_member_accessor",
-    "torch.distributed.",
-    "torch.export.",
-    "torch._export.",
-    "torch._dynamo.",
-    "torch.fx.",
-)
+# The functions of torch that turn a key of `named_parameters` back into its tensor with getattr,
+# and then insist on a Parameter. They take no hint, and may start from a module that is not ours.
+_BOOKKEEPERS = {
+    "torch.nn.modules.module": ("get_parameter", "get_buffer", "register_parameter"),
+    "torch.distributed.checkpoint.state_dict": ("_get_fqns",),
+    "torch.distributed.fsdp._fully_shard._fsdp_param": ("reset_sharded_param",),
+}
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
@@ -116,6 +116,23 @@ def torch_func_stack() -> list[str]:
     return [level.key().name for level in _functorch.get_interpreter_stack() or ()]
 
 
+def in_forward_mode() -> bool:
+    """Whether a dual level of `torch.autograd.forward_ad` is open, as it is under `jvp` too."""
+    return bool(forward_ad._current_level >= 0)
+
+
+def at_most_first_order(tensors: Iterable[Tensor]) -> bool:
+    """Whether at most one derivative can be taken of what is computed from these tensors now.
+
+    Ordinary autograd may take any number, if it is recording around the running transforms.
+    """
+    stack = torch_func_stack()
+    orders = stack.count("Grad") + max(stack.count("Jvp"), in_forward_mode())
+    return orders <= 1 and not (
+        torch.is_grad_enabled() and any(unwrapped(tensor).requires_grad for tensor in tensors)
+    )
+
+
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether `torch.func` takes a derivative through this tensor, at any level."""
     forward_levels = {
@@ -162,6 +179,51 @@ def versions(tensors: Collection[Tensor]) -> list[int]:
         return list(map(version, tensors))
 
 
+def version_watch(tensor: Tensor) -> Tensor:
+    """A tensor that shares this one's count of writes and, where possible, none of its memory."""
+    if in_torch_func() or type(tensor) is not Tensor or tensor.is_inference():
+        return tensor
+    with unobserved():
+        alias = tensor.detach()
+        alias.data = tensor.new_empty(0)
+    return alias
+
+
+def watched_copy(tensor: Tensor) -> Tensor:
+    """A copy of which `is_unwritten` can tell, without reading it, that nothing has written it.
+
+    Copy-on-write memory notices even the writes that bump no version counter.
+    """
+    copy = tensor.clone()
+    return torch._lazy_clone(copy) if _can_watch(copy) else copy
+
+
+def is_unwritten(copy: Tensor) -> bool:
+    """True if a `watched_copy` is surely unchanged. Some operators count a read as a write."""
+    return _can_watch(copy) and torch._C._is_cow_tensor(copy)  # type: ignore[attr-defined]
+
+
+def _can_watch(tensor: Tensor) -> bool:
+    is_plain = is_eager_autograd() and type(tensor) is Tensor and tensor.layout == torch.strided
+    return is_plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_quantized
+
+
+def plain_tensors() -> AbstractContextManager[Any]:
+    """Make operations ignore the Python subclasses of their arguments."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def output_padding(layer: Any, input: Tensor, size: list[int] | None) -> list[int]:
+    """The padding with which a transposed convolution reaches an output size."""
+    settings = layer.stride, layer.padding, layer.kernel_size, len(layer.stride), layer.dilation
+    return layer._output_padding(input, size, *settings)  # type: ignore[no-any-return]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward pass end with a call."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base
@@ -192,11 +254,15 @@ def is_jit_tracing() -> bool:
     return torch._C._is_tracing()
 
 
+def is_eager_autograd() -> bool:
+    """Whether eager reverse mode is all that runs."""
+    is_transformed = torch.compiler.is_compiling() or in_torch_func() or is_jit_tracing()
+    return not is_transformed and not in_forward_mode()
+
+
 def is_plain_autograd(*tensors: Tensor) -> bool:
     """Whether eager reverse mode is all that acts on these ordinary CPU tensors."""
-    if torch.compiler.is_compiling() or in_torch_func() or forward_ad._current_level >= 0:
-        return False
-    return not is_jit_tracing() and all(
+    return is_eager_autograd() and all(
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.is_cpu
         and tensor.layout == torch.strided
@@ -238,11 +304,11 @@ def composite_attention(*args: Any, **kwargs: Any) -> Tensor:
 
 
 def asked_by_bookkeeper() -> bool:
-    """Whether the calling property is read by code that wants the stored tensor."""
+    """Whether the calling property is read by one of those, which want the stored tensor."""
     frame = sys._getframe(2)
     while frame.f_code.co_name == "__getattr__" and frame.f_back is not None:
         frame = frame.f_back  # A wrapper, such as torch.compile's, asks for somebody else.
-    return str(frame.f_globals.get("__name__")).startswith(_BOOKKEEPERS)
+    return frame.f_code.co_name in _BOOKKEEPERS.get(frame.f_globals.get("__name__", ""), ())
 
 
 def never_traced(function: _Function) -> _Function:

@@ -1,6 +1,7 @@
 """Maps over pytrees of tensors that return leaves and keep ties."""
 
 import typing
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -62,7 +63,8 @@ def to(
     """Move or cast a pytree, as `apply` would. A tensor that needs no change is returned itself.
 
     Only floating-point and complex tensors are cast. Given a real dtype, a complex tensor stays
-    complex: complex128 for float64, otherwise complex64. An optimizer's `"step"` is never cast.
+    complex: complex128 for float64, otherwise complex64. An optimizer's `"step"` is never cast,
+    and in a `state_dict()` it stays on the CPU.
 
     Args:
         tree: Originals, an optimizer's `state_dict()`, or any other pytree.
@@ -94,9 +96,15 @@ def to(
             cast = tensor.dtype
         elif tensor.is_complex() and not cast.is_complex:
             cast = torch.promote_types(cast, torch.complex64)
-        return lambda value: value.to(device=target, dtype=cast, non_blocking=non_blocking)
+        # An optimizer that is neither fused nor capturable counts on the CPU, and reads the count.
+        device = None if tensor.is_cpu and all(_is_step(tensor, p) for p in paths) else target
+        return lambda value: value.to(device=device, dtype=cast, non_blocking=non_blocking)
 
     return _map(mover, tree, "to", keep_non_leaves=True)
+
+
+def _is_step(tensor: Tensor, path: _Path) -> bool:
+    return path[-1:] == ("step",) and "state" in path[:-2] and not tensor.requires_grad
 
 
 def _keeps_dtype(tensor: Tensor, path: _Path, excluded: tuple[str, ...]) -> bool:
@@ -133,6 +141,14 @@ def _map(
             _map_tensor(
                 choose(tensor, tensor_paths), tensor, tensor_paths, results, keep_non_leaves
             )
+    cut = [p[0] for t, p in found.values() if t.grad_fn is not None and results[id(t)] is not t]
+    if cut and caller != "clone" and torch.is_grad_enabled():
+        warnings.warn(
+            f"fr.{caller} returns leaves, so no gradient will reach what {_where(cut[0])} was "
+            "computed from. For a differentiable map use optree.tree_map. If the cut is meant, "
+            f"call fr.{caller} under torch.no_grad().",
+            stacklevel=3,
+        )
     return typing.cast(_Tree, structure.unflatten([results.get(id(leaf), leaf) for leaf in leaves]))
 
 

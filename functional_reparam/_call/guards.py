@@ -1,13 +1,41 @@
 """Checks around a call, for mistakes that would otherwise give a wrong number in silence."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
+from types import GeneratorType
 from typing import Any
+
+import torch
 
 from .._base import torch_private as private
 from .._base.errors import listing
 from .._base.protocol import Tensors
 from .._base.tensors import surely_differ, tensors_in
 from .._modules.survey import Survey
+
+
+class Guard:
+    """Made before a call, and asked after it."""
+
+    def __init__(self, survey: Survey, tensors: Tensors, arguments: object) -> None:
+        refuse_meta_weights(tensors, arguments)
+        self.survey, self.tensors, self.arguments = survey, tensors, arguments
+        self.is_eager = not torch.compiler.is_compiling()
+        if self.is_eager:
+            self.versions, self.first_node = (
+                private.versions(tensors.values()),
+                private.next_node_number(),
+            )
+
+    def check(self, output: Any, twins: list[Any]) -> Any:
+        """Return the output, or raise."""
+        if not self.is_eager:
+            return output
+        refuse_written(self.tensors, self.versions)
+        if torch.is_grad_enabled():
+            refuse_escaped(self.survey, self.tensors, self.arguments, output, self.first_node)
+        if isinstance(output, GeneratorType):
+            return without_late_state(output, self.survey, twins)
+        return output
 
 
 def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
@@ -22,7 +50,7 @@ def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
 
 
 def refuse_written(tensors: Tensors, versions: list[int]) -> None:
-    """Report originals that the call wrote in a way that `_writes` did not foresee."""
+    """Report originals that the call wrote in a way that `find_writes` did not foresee."""
     now = private.versions(tensors.values())
     if now != versions:
         keys = [key for key, old, new in zip(tensors, versions, now, strict=True) if old != new]
@@ -74,7 +102,11 @@ def refuse_new_buffers(survey: Survey, twins: list[Any]) -> None:
 
 
 def refuse_half_kept(
-    survey: Survey, writers: dict[str, list[int]], before: Tensors, after: Tensors, kept: list[str]
+    survey: Survey,
+    writers: dict[str, list[int]],
+    before: Mapping[str, Any],
+    after: Tensors,
+    kept: list[str],
 ) -> None:
     """Raise if one module changed a parameter, which is dropped, and a buffer, which is kept."""
     buffer_of = {site[0]: key for key in kept for site in survey.slots[key].sites.values()}

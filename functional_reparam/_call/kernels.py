@@ -1,7 +1,7 @@
-"""Stand-ins, used only under `torch.func`, for fused kernels that its transforms cannot enter."""
+"""Stand-ins, under `torch.func` and in forward mode, for fused kernels that fail or err there."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -9,24 +9,73 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
 
 from .._base import torch_private as private
+from .._base.tensors import tensors_in
 from .._modules.layers import is_stock
-from .._modules.survey import Survey
-from . import recurrent
+from . import norms, recurrent
 
 _Result = TypeVar("_Result")
-_FUSED = (nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag)
+_FUSED = (
+    *(nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag),
+    *(nn.LayerNorm, private.NORM_LAYER, nn.Hardsigmoid, nn.GLU),
+)
+# How torch refuses the two kinds of checkpoint under its transforms.
+_NO_CHECKPOINTS = ("saved tensor hooks", "setup_context")
+_PLAIN_NORMS = tuple(norms.PLAIN.items())
 
 
 def with_composable_kernels(
-    survey: Survey, call: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]
+    modules: Iterable[Any],
+    call: Callable[..., _Result],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> _Result:
-    """Run `call(args, kwargs)`, with the stand-ins if `torch.func` is running and may need them."""
-    if torch.compiler.is_compiling() or not private.in_torch_func():
+    """Run `call(args, kwargs)`, with the stand-ins if a transform is running that may need them."""
+    if not (private.in_torch_func() or private.in_forward_mode()):
         return call(args, kwargs)
-    if all(is_stock(type(m)) and not isinstance(m, _FUSED) for m in survey.modules):
+    if all([is_stock(type(m)) and not isinstance(m, _FUSED) for m in modules]):  # noqa: C419
         return call(args, kwargs)
+    if torch.compiler.is_compiling():
+        return _traced(call, args, kwargs)
+    try:
+        return _eager(call, args, kwargs)
+    except RuntimeError as error:
+        frames = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        if checkpoint.__file__ in frames and any(words in str(error) for words in _NO_CHECKPOINTS):
+            raise RuntimeError(
+                "The module uses activation checkpointing, which torch.func cannot enter. Turn it "
+                "off, or differentiate with backward(). For per-sample gradients, use rows=."
+            ) from error
+        raise
+
+
+def without_checkpoints(twins: list[Any]) -> None:
+    """Under `torch.func`, turn off the checkpoints that have transformers' switch."""
+    for twin in twins if private.in_torch_func() else ():
+        if twin.__dict__.get("gradient_checkpointing") is True:
+            twin.__dict__["gradient_checkpointing"] = False
+
+
+def _traced(call: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:
+    with _PlainNorms():
+        return call(args, kwargs)
+
+
+class _PlainNorms(TorchFunctionMode):
+    """A compiler cannot ask how many derivatives follow, and fuses plain operators anyway."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        for fused, plain in _PLAIN_NORMS:
+            if func is fused:
+                return plain(*args, **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def _eager(call: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:
     args = tuple(map(recurrent.with_plain_sizes, args))
     kwargs = {key: recurrent.with_plain_sizes(value) for key, value in kwargs.items()}
     mode = _Composable()
@@ -54,15 +103,16 @@ class _Composable(TorchFunctionMode):
         return _REPLACEMENTS.get(func, func)(*args, **(kwargs or {}))
 
 
-def _fused_attention_serves() -> bool:
+def _fused_attention_serves(*tensors: Tensor | None) -> bool:
     """The fused kernels have one reverse derivative, no forward one and on CPU no batching."""
-    return private.torch_func_stack() == ["Grad"]
+    is_reverse = private.torch_func_stack() == ["Grad"] and not private.in_forward_mode()
+    return is_reverse and private.at_most_first_order(tensors_in(tensors))
 
 
 def _attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *a: Any, **k: Any
 ) -> Tensor:
-    if _fused_attention_serves():
+    if _fused_attention_serves(query, key, value, attn_mask):
         return functional.scaled_dot_product_attention(query, key, value, attn_mask, *a, **k)
     device = query.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and query.dtype != torch.float64:
@@ -92,6 +142,17 @@ def _embedding(lookup: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return renormalised
 
 
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """torch's has no second derivative, and nor has its `glu` in forward mode."""
+    output = functional.hardtanh(input / 6 + 0.5, 0, 1)
+    return input.copy_(output) if inplace else output
+
+
+def _glu(input: Tensor, dim: int = -1) -> Tensor:
+    value, gate = input.unflatten(dim, (2, -1)).unbind(dim % input.ndim)
+    return value * gate.sigmoid()
+
+
 def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     """A mode is off inside a function that it intercepts, so run a copy that calls the stand-in."""
     fused: Any = functional.multi_head_attention_forward
@@ -99,10 +160,16 @@ def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
     return FunctionType(fused.__code__, scope, None, fused.__defaults__)(*args, **kwargs)
 
 
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = recurrent.REPLACEMENTS | {
-    functional.scaled_dot_product_attention: _attention,
-    functional.multi_head_attention_forward: _multi_head_attention,
-    private.MASK_IS_LEFT_ALIGNED: lambda *args: False,
-    functional.embedding: _embedding(functional.embedding),
-    functional.embedding_bag: _embedding(functional.embedding_bag),
-}
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = (
+    recurrent.REPLACEMENTS
+    | norms.REPLACEMENTS
+    | {
+        functional.scaled_dot_product_attention: _attention,
+        functional.multi_head_attention_forward: _multi_head_attention,
+        private.MASK_IS_LEFT_ALIGNED: lambda *args: False,
+        functional.hardsigmoid: _hardsigmoid,
+        functional.glu: _glu,
+        functional.embedding: _embedding(functional.embedding),
+        functional.embedding_bag: _embedding(functional.embedding_bag),
+    }
+)

@@ -2,6 +2,7 @@
 
 import functools
 from collections import OrderedDict
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -9,40 +10,67 @@ from torch import Tensor, nn
 
 from .._base import torch_private as private
 from .._base.torch_private import BUFFERS
-from .._modules.layers import STATISTICS
+from .._modules.layers import STATISTICS, is_stock
 
 _HOOK_ID = -1  # torch counts its hook ids up from zero.
 
 
-def watch(layer: nn.Module, path: str, written: set[str]) -> None:
-    """Have a replica's norm layer add to `written` the statistics that it updates."""
+_BUFFERS = (*STATISTICS, "num_batches_tracked")
+
+
+def is_statistic(layer: nn.Module, attribute: str) -> bool:
+    """Whether a buffer is one that torch's own forward writes, and only in training mode."""
+    is_norm = isinstance(layer, private.NORM_LAYER) and is_stock(type(layer))
+    return is_norm and attribute in _BUFFERS and "forward" not in layer.__dict__
+
+
+def watch(layer: nn.Module, path: str, written: set[str], shared: Container[str]) -> None:
+    """Have a replica's norm layer add to `written` the statistics that it updates.
+
+    It first copies those that are `shared` with the originals.
+    """
     state = layer.__dict__
     is_cumulative = isinstance(layer, private.BATCH_NORM) and layer.momentum is None
     hooks = {
-        private.FORWARD_PRE_HOOKS: functools.partial(_before, path, written, is_cumulative),
+        private.FORWARD_PRE_HOOKS: functools.partial(_before, path, written, shared, is_cumulative),
         private.FORWARD_PRE_HOOKS_WITH_KWARGS: True,
     }
     for kind, hook in hooks.items():
-        if not state[kind]:  # A sealed replica shares its empty hook dicts with the module.
+        if not state[kind]:  # A thin copy shares its empty hook dicts with the module.
             state[kind] = OrderedDict()
         state[kind][_HOOK_ID] = hook
 
 
 def _before(
-    path: str, written: set[str], is_cumulative: bool, layer: Any, args: Any, kwargs: Any
+    path: str,
+    written: set[str],
+    shared: Container[str],
+    is_cumulative: bool,
+    layer: Any,
+    args: Any,
+    kwargs: Any,
 ) -> None:
-    if not (layer.training and layer.track_running_stats):
+    # InstanceNorm also writes statistics that it does not track, if it has any.
+    is_batch_norm = isinstance(layer, private.BATCH_NORM)
+    if not (layer.training and layer.track_running_stats) and (
+        is_batch_norm or layer.track_running_stats
+    ):
         return
     buffers = layer.__dict__[BUFFERS]
-    inputs = [*args, *kwargs.values()]
-    if is_cumulative and not torch.compiler.is_compiling() and private.in_torch_func():
+    is_transformed = private.in_torch_func()
+    if is_cumulative and is_transformed and not torch.compiler.is_compiling():
         layer.momentum = _next_share(path, buffers["num_batches_tracked"])
-    for name in STATISTICS:
-        if buffers.get(name) is not None and layer.momentum != 0:
+    for name in _BUFFERS if is_batch_norm else STATISTICS:
+        old = buffers.get(name)
+        if old is None:
+            continue
+        if name not in STATISTICS or (layer.momentum != 0 and (is_batch_norm or layer.momentum)):
             written.add(path + name)
-        if buffers.get(name) is not None and private.in_torch_func():
+        if is_transformed and name in STATISTICS:
             # A batched input needs batched statistics to write into, and new_zeros is batched too.
-            buffers[name] = buffers[name] + inputs[0].new_zeros((), dtype=buffers[name].dtype)
+            buffers[name] = old + [*args, *kwargs.values()][0].new_zeros((), dtype=old.dtype)
+        elif path + name in shared:
+            buffers[name] = old.clone()
 
 
 def _next_share(path: str, batches: Tensor) -> float:

@@ -14,3 +14,5 @@ class Options:
     generator: torch.Generator | None = None
     return_updates: bool = False
     strict: bool = True
+    rows: torch.Tensor | None = None
+    lazy: bool = False

@@ -15,7 +15,8 @@ from .._base.tree import clone
 from .._modules.survey import Survey
 from .._replica.replica import copy_module
 from .._weights.plan import Plan
-from .._weights.plan_cache import cached_plan, check_early
+from .._weights.plan_cache import cached_plan
+from .._weights.rows import check_members
 from .options import Options
 from .run import find_method, run
 
@@ -34,6 +35,8 @@ def reparametrize(
     generator: torch.Generator | None = None,
     return_updates: bool = False,
     strict: bool = True,
+    rows: Tensor | None = None,
+    lazy: bool = False,
 ) -> "Reparametrized":
     """Return a callable that runs `module` on the weights derived from `originals`.
 
@@ -52,6 +55,11 @@ def reparametrize(
         return_updates: Return `(output, updates)`, where `buffers | updates` is the next state.
             Without it, a call that would change state raises.
         strict: False reads a module tensor that `originals` lacks from the module, detached.
+        rows: An integer for each row of the batch. The adapters' trainable tensors are then stacks
+            of members, and row i uses member `rows[i]`, or for -1 the base alone.
+        lazy: Derive each weight when its layer runs, drop it afterwards, and derive it again in
+            backward. It saves memory and costs time. Random and stateful chains are derived first
+            as usual, and so are all under `torch.func` and `torch.compile`.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
@@ -63,15 +71,27 @@ def reparametrize(
         >>> list(updates)
         ['0.weight_u', '0.weight_v', '1.running_mean', '1.running_var', '1.num_batches_tracked']
     """
-    check_early(module, originals, transforms, strict)
+    options = Options(method, training, generator, return_updates, strict, rows, lazy)
+    _bind(module, originals, transforms, options, recheck=False)
     if method is not None and not callable(find_method(module, str(method))):
         hint = suggest(str(method), dir(module))
         raise ValueError(f"method={method!r} is not a method of {type(module).__name__}.{hint}")
     if training is not None and not isinstance(training, bool):
         raise TypeError(f"training must be True, False or None, not {describe(training)}.")
     require_generator(generator)
-    options = Options(method, training, generator, return_updates, strict)
+    if not isinstance(lazy, bool):
+        raise TypeError(f"lazy must be True or False, not {describe(lazy)}.")
     return Reparametrized(module, originals, transforms, options)
+
+
+def _bind(
+    module: nn.Module, originals: Originals, transforms: Transforms, options: Options, recheck: bool
+) -> tuple[Plan, Tensors]:
+    tensors = flatten(originals)
+    plan = cached_plan(module, transforms, tensors, recheck)
+    if options.rows is not None:
+        return plan, check_members(plan, tensors, options.strict, options.rows)
+    return plan, plan.check(tensors, options.strict)
 
 
 class Reparametrized:
@@ -88,9 +108,7 @@ class Reparametrized:
         if BEFORE_2_13 and torch.compiler.is_dynamo_compiling():
             break_graph(_TOO_OLD_TO_TRACE)
             return never_traced(Reparametrized.__call__)(self, *args, **kwargs)
-        plan, tensors = cached_plan(
-            self.module, self.originals, self.transforms, self._options.strict
-        )
+        plan, tensors = _bind(self.module, self.originals, self.transforms, self._options, True)
         if not torch.compiler.is_compiling():
             self._refuse_stale_recomputation()
         output, updates = run(plan, tensors, self._options, args, kwargs)
@@ -106,6 +124,11 @@ class Reparametrized:
                 "after the forward pass, so the gradient would be wrong. Merge updates and masks "
                 "after backward()."
             )
+
+    def __getattr__(self, name: str) -> Any:
+        is_method = name[:1] != "_" and callable(getattr(self.__dict__.get("module"), name, None))
+        hint = f" To run the module's {name}, pass method={name!r} to fr.reparametrize." * is_method
+        raise AttributeError(f"The result of fr.reparametrize has no attribute {name!r}.{hint}")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last_used": None}
@@ -128,10 +151,12 @@ class Reparametrized:
     def __repr__(self) -> str:
         lines = [type(self.module).__name__]
         plan = Plan(self.module, self.transforms, flatten(self.originals))
-        lines += [f"{plan.given[name]}: {chain}" for name, chain in plan.chains.items()]
+        lines += [
+            f"{plan.given[name]}: {chain}" for name, chain in (plan.chains | plan.nested).items()
+        ]
         lines += [
             f"{field.name}={getattr(self._options, field.name)!r}"
             for field in dataclasses.fields(self._options)
-            if getattr(self._options, field.name) != field.default
+            if getattr(self._options, field.name) is not field.default
         ]
         return "reparametrize(\n" + "".join(f"  {line},\n" for line in lines) + ")"

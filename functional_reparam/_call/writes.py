@@ -1,152 +1,167 @@
-"""Which parameters a forward writes in place, and so must get as a copy.
+"""Which parameters a forward may write in place, and so must get as a copy.
 
-Copying every parameter on every call would double a model's memory. Autograd lets code write a
-parameter only through `.data`, `.detach()` or under `no_grad`, so the code is read for those
-spellings. A wrong guess costs a copy; a missed write is reported after the call.
+Copying every parameter on every call would double a model's memory. So the rule is: a function
+that changes anything in place, and gets past autograd or calls a helper that does, gets copies of
+all parameters that it names. A frozen parameter needs no way past autograd. A wrong guess costs a
+copy, and a missed write is reported after the call, unless it goes through `.data`.
 """
 
-import dis
 import functools
-import inspect
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Iterator
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .._base import torch_private as private
+from .._base.torch_private import CHILDREN, PARAMETERS
 from .._modules.layers import is_stock
 from .._modules.survey import Survey
+from .bytecode import Reading, methods_named, reached, reading_of
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-_FUNCTIONS = (FunctionType, MethodType, functools.partial)
+_FUNCTIONS = frozenset({FunctionType, MethodType, functools.partial})
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict)
 _ALL = frozenset({"parameters", "named_parameters"})
+_ANY_CHILD = _ALL | {
+    "getattr",
+    "get_submodule",
+    "modules",
+    "named_modules",
+    "children",
+    "named_children",
+}
+_STATISTICS = frozenset(
+    {"running_mean", "running_var", "num_batches_tracked", "buffers", "named_buffers"}
+)
 
 
-def written_parameters(
-    survey: Survey, method: str | None = None, sealed: bool = False
-) -> dict[str, list[int]]:
-    """The parameters that a call may write, by first name, each with its writers' indices."""
+class Code(NamedTuple):
+    """What the code of one module names.
+
+    Attributes:
+        written: In functions that write.
+        mutated: In those that change anything in place.
+        names: In any function.
+    """
+
+    written: frozenset[str] = frozenset()
+    mutated: frozenset[str] = frozenset()
+    names: frozenset[str] = frozenset()
+
+    def merged(self, other: "Code") -> "Code":
+        return Code(*map(frozenset.union, self, other))
+
+
+class Writes(NamedTuple):
+    """What a call may write.
+
+    Attributes:
+        parameters: By first name, each with the indices of its writers.
+        statistics: Whether any code but their own layers names running statistics.
+    """
+
+    parameters: dict[str, list[int]]
+    statistics: bool
+
+
+def find_writes(survey: Survey, method: str | None = None, derived: Any = ()) -> Writes:
+    """Read the code that a call reaches. `derived` holds the names that have a chain."""
     written: dict[str, list[int]] = {}
-    classes = frozenset(map(type, survey.modules))
-    if sealed and not any(issubclass(cls, _EMBEDDINGS) for cls in classes):
-        return written
-    elsewhere = _written_from_outside(classes, method)
+    by_class, statistics = _of_classes(frozenset(map(type, survey.modules)), method)
     for index, module in enumerate(survey.modules):
-        names = _names_written(module) | elsewhere[type(module)]
-        if names:
-            inside = {survey.index_of[id(child)] for child in module.modules()}
-            for slot in survey.slots.values():
-                if any(
-                    attribute in names or not _ALL.isdisjoint(names)
-                    for owner, kind, attribute in slot.sites.values()
-                    if owner in inside and kind != private.BUFFERS
-                ):
-                    written.setdefault(slot.name, []).append(index)
-    return written
+        code = _with_instance(by_class[type(module)], module)
+        statistics = statistics or not _STATISTICS.isdisjoint(code.names)
+        if code.mutated:
+            for name in dict.fromkeys(_named(survey, index, code, derived)):
+                written.setdefault(name, []).append(index)
+    return Writes(written, statistics)
 
 
 @private.constant_while_tracing
-def written_while_tracing(module: nn.Module, method: str | None) -> tuple[str, ...]:
-    """`written_parameters`, run outside dynamo's trace."""
-    return tuple(sorted(written_parameters(Survey(module), method)))
+def writes_while_tracing(
+    module: nn.Module, method: str | None, derived: tuple[str, ...]
+) -> tuple[tuple[str, ...], bool]:
+    """`find_writes`, run outside dynamo's trace."""
+    found = find_writes(Survey(module), method, derived)
+    return tuple(sorted(found.parameters)), found.statistics
 
 
-def _names_written(module: nn.Module) -> frozenset[str]:
+def _named(survey: Survey, index: int, code: Code, derived: Any) -> Iterator[str]:
+    """The parameters that the code of one module can reach by the names that it uses."""
+    is_all, any_child = not _ALL.isdisjoint(code.written), not _ANY_CHILD.isdisjoint(code.names)
+    pending, seen = [(survey.modules[index], False)], {index}
+    while pending:
+        module, is_named_list = pending.pop()
+        path, state = survey.paths[survey.index_of[id(module)]], module.__dict__
+        attributes = [
+            *state[PARAMETERS],
+            *(code.written & state.keys() if survey.has_adopted else ()),
+        ]
+        for attribute in attributes:
+            slot = survey.aliases.get(path + attribute)
+            if slot is not None and (
+                is_all
+                or is_named_list
+                or attribute in code.written
+                or (attribute in code.mutated and not slot.learns and slot.name not in derived)
+            ):
+                yield slot.name
+        for name, child in state[CHILDREN].items():
+            is_reached = any_child or name in code.names or isinstance(module, _CONTAINERS)
+            if is_reached and child is not None and survey.index_of[id(child)] not in seen:
+                seen.add(survey.index_of[id(child)])
+                pending.append((child, name in code.written and isinstance(child, _CONTAINERS[3:])))
+
+
+def _with_instance(code: Code, module: nn.Module) -> Code:
+    """Add the hooks, the functions that are attributes, and what torch's own layers write."""
     state = module.__dict__
-    names: frozenset[str] = frozenset()
-    if isinstance(module, _EMBEDDINGS) and module.max_norm is not None:
-        names = frozenset({"weight"})
-    if not is_stock(type(module)):
-        names |= _written_by_class(type(module))  # type: ignore[arg-type]
-        functions = [value for value in state.values() if isinstance(value, _FUNCTIONS)]
-    else:
-        functions = [state["forward"]] if "forward" in state else []
+    functions = []
     if state[private.FORWARD_PRE_HOOKS] or state[private.FORWARD_HOOKS]:
         functions += [
             *state[private.FORWARD_PRE_HOOKS].values(),
             *state[private.FORWARD_HOOKS].values(),
         ]
+    if "forward" in state or (code.names and not _FUNCTIONS.isdisjoint(map(type, state.values()))):
+        functions += [value for value in state.values() if type(value) in _FUNCTIONS]
+    if state.get("max_norm") is not None and isinstance(module, _EMBEDDINGS):
+        code = code.merged(Code(*[frozenset({"weight"})] * 3))
     for function in functions:
-        names |= _reading_of(function).written
-    return names
-
-
-@functools.lru_cache(maxsize=1024)
-def _written_by_class(cls: type) -> frozenset[str]:
-    """What `forward` writes, with the methods that it mentions."""
-    return frozenset().union(*(found.written for _, found in _reached([cls], ["forward"])))
+        code = code.merged(_code_of(reading_of(function), type(module)))
+    return code
 
 
 @functools.lru_cache(maxsize=256)
-def _written_from_outside(classes: frozenset[type], method: str | None) -> dict[type, set[str]]:
-    """What each class writes through `.data`, in any method that the call mentions.
+def _of_classes(classes: frozenset[type], method: str | None) -> tuple[dict[type, Code], bool]:
+    """Each class's `forward` with the methods that it mentions, and those that others call.
 
-    Other writes in these methods are reported after the call. Guessing them would copy a whole
-    model for `generate`, which runs under `no_grad`.
+    In the latter only writes through `.data` count, as the others are reported after the call.
+    Guessing them would copy a whole model for `generate`, which runs under `no_grad`.
     """
-    written: dict[type, set[str]] = {cls: set() for cls in classes}
-    for cls, found in _reached(classes, ["forward", *(method or "").split(".")]):
-        written[cls] |= found.through_data
-    return written
+    found = {cls: Code() if is_stock(cls) else _of_forward(cls) for cls in classes}
+    statistics = False
+    for cls, reading in reached(classes, ["forward", *(method or "").split(".")]):
+        statistics = statistics or not _STATISTICS.isdisjoint(reading.names)
+        if reading.writes and "data" in reading.names:
+            found[cls] = found[cls].merged(Code(*[reading.names] * 3))
+    return found, statistics
 
 
-class _Reading(NamedTuple):
-    """The attribute names in one function's code."""
-
-    written: frozenset[str] = frozenset()
-    through_data: frozenset[str] = frozenset()
-    mentioned: frozenset[str] = frozenset()
+@functools.lru_cache(maxsize=1024)
+def _of_forward(cls: type) -> Code:
+    codes = [_code_of(reading, cls) for _, reading in reached([cls], ["forward"])]
+    return functools.reduce(Code.merged, codes, Code(names=frozenset({"forward"})))
 
 
-def _reached(classes: Iterable[type], pending: list[str]) -> Iterator[tuple[type, _Reading]]:
-    """The methods with these names, and those that they mention in turn."""
-    scopes = [(c, vars(base)) for c in classes for base in c.__mro__[:-1] if not is_stock(base)]
-    seen = {*pending, "__init__"}
-    while pending:
-        name = pending.pop()
-        for cls, scope in scopes:
-            if name in scope:
-                found = _reading_of(scope[name])
-                yield cls, found
-                pending += found.mentioned - seen
-                seen |= found.mentioned
-
-
-def _reading_of(function: Any) -> _Reading:
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = getattr(function, "__func__", function)
-    if not isinstance(function, FunctionType):
-        function = getattr(type(function), "__call__", None)  # noqa: B004
-        if not isinstance(function, FunctionType):
-            return _Reading()
-    decorated = function.__code__.co_name == "decorate_context"  # As by @torch.no_grad().
-    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-    return _read(code, decorated)
-
-
-@functools.lru_cache(maxsize=4096)
-def _read(code: CodeType, no_grad: bool) -> _Reading:
-    names = [step.argval if step.opcode in dis.hasname else "" for step in _instructions(code)]
-    mentioned = frozenset(names) - {""}
-
-    def followed_by(test: Callable[[str], bool]) -> frozenset[str]:
-        found = {before for before, after in itertools.pairwise(names) if test(after)}
-        return frozenset(found - {""}) | (mentioned & _ALL if found else frozenset())
-
-    written = mentioned if no_grad or "no_grad" in mentioned else followed_by(_opens_a_write)
-    return _Reading(written, followed_by("data".__eq__), mentioned)
-
-
-def _opens_a_write(name: str) -> bool:
-    return name in ("data", "detach") or (name.endswith("_") and not name.endswith("__"))
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    # `a.data *= b` has a COPY between the two names.
-    yield from (s for s in dis.get_instructions(code) if s.opname not in ("COPY", "EXTENDED_ARG"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def _code_of(reading: Reading, cls: type) -> Code:
+    methods = [
+        method for name in reading.names - {"forward"} for method in methods_named(cls, name)
+    ]
+    helpers = [reading_of(helper) for helper in (*reading.helpers, *methods)]
+    writes = reading.writes or any(helper.writes for helper in helpers)
+    mutates = writes or reading.mutates or any(helper.mutates for helper in helpers)
+    # A helper that is handed the module names its parameters itself.
+    outside = [helper for helper in helpers[: len(reading.helpers)] if helper.mutates]
+    names = reading.names.union(*(helper.names for helper in outside))
+    return Code(names if writes else frozenset(), names if mutates else frozenset(), names)

@@ -6,7 +6,7 @@ from .._base.layout import ASSUMED, IN_OUT, LOOKUP, OUT_IN, Layout
 from .._base.torch_private import BUFFERS, NORM_LAYER
 from .survey import Survey
 
-_CONVOLUTIONS = (
+CONVOLUTIONS = (
     nn.Conv1d,
     nn.Conv2d,
     nn.Conv3d,
@@ -29,7 +29,7 @@ def layout_of(owner: nn.Module, attribute: str, ndim: int) -> Layout:
     if attribute == "weight":
         if isinstance(owner, (nn.Linear, nn.Bilinear)):
             return OUT_IN
-        if isinstance(owner, _CONVOLUTIONS):
+        if isinstance(owner, CONVOLUTIONS):
             return Layout(1, 0, owner.groups) if owner.transposed else Layout(0, 1, owner.groups)
         if isinstance(owner, (nn.Embedding, nn.EmbeddingBag)):
             return LOOKUP

@@ -1,5 +1,6 @@
 """The tensors of a module tree: their names, their ties and where they sit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -49,7 +50,7 @@ class Survey:
         self.aliases: dict[str, Slot] = {}
         self.index_of: dict[int, int] = {}
         self.has_adopted = False
-        self._by_path: dict[str, int] = {}
+        self.by_path: dict[str, int] = {}
         self.by_id: dict[int, Slot] = {}
         self._visit(module, "", ())
 
@@ -65,7 +66,7 @@ class Survey:
                 f"{call_it(path)} is scripted or traced by torch.jit and keeps its weights in C++. "
                 "Use the original."
             )
-        self._by_path[path] = index
+        self.by_path[path] = index
         state = module.__dict__
         for kind in (PARAMETERS, BUFFERS):
             for attribute, tensor in state[kind].items():
@@ -86,20 +87,26 @@ class Survey:
     def owner(self, name: str) -> tuple[int | None, str]:
         """The index of the module that a dotted name points into, and the name's last part."""
         path, dot, attribute = name.rpartition(".")
-        return self._by_path.get(path + dot), attribute
+        return self.by_path.get(path + dot), attribute
+
+    def has(self, name: str) -> bool:
+        """Whether a name is that of a parameter, a buffer or a plain tensor attribute."""
+        if name in self.aliases:
+            return True
+        index, attribute = self.owner(name)
+        return index is not None and isinstance(self.modules[index].__dict__.get(attribute), Tensor)
 
     def adopt(self, name: str, source: str) -> Slot:
         """Like `find`, but a plain tensor attribute becomes one of the module's tensors."""
-        if isinstance(name, str) and name not in self.aliases:
+        if isinstance(name, str) and name not in self.aliases and self.has(name):
             index, attribute = self.owner(name)
-            if index is not None:
-                tensor = self.modules[index].__dict__.get(attribute)
-                if isinstance(tensor, Tensor):
-                    self.has_adopted = True
-                    return self._add(name, tensor, (index, ATTRIBUTES, attribute))
+            assert index is not None
+            self.has_adopted = True
+            tensor = self.modules[index].__dict__[attribute]
+            return self._add(name, tensor, (index, ATTRIBUTES, attribute))
         return self.find(name, source)
 
-    def find(self, name: str, source: str) -> Slot:
+    def find(self, name: str, source: str, others: Sequence[str] = ()) -> Slot:
         """The tensor with this name or alias. `source` is the argument to blame in an error."""
         if not isinstance(name, str):
             raise TypeError(f"The keys of {source} are tensor names, not {describe(name)}.")
@@ -111,11 +118,11 @@ class Survey:
                 f"{problem} Keys are exact names; expand a pattern with "
                 f"dict.fromkeys(fr.select(module, {name!r}), ...)."
             )
-        if f"{name}." in self._by_path:
+        if f"{name}." in self.by_path:
             inside = [alias for alias in self.aliases if alias.startswith(f"{name}.")]
             example = f", such as {inside[0]!r}" if inside else ""
             raise ValueError(f"{problem} It is a submodule; name one of its tensors{example}.")
-        raise ValueError(problem + suggest(name, self.aliases))
+        raise ValueError(problem + suggest(name, [*self.aliases, *others]))
 
     def require_initialised(self) -> None:
         """Refuse a lazy module that has not yet seen an input."""

@@ -23,8 +23,8 @@ def assign(
 ) -> OriginalsT:
     """Return originals, in the structure given, that derive to `weights`.
 
-    What is assigned becomes a new leaf, so build the optimizer afterwards. Masks, adapter factors
-    and the tensors that `weights` does not name stay the very same tensors.
+    What is assigned becomes a new leaf, so build the optimizer afterwards. Masks, adapter factors,
+    shared tensors and the tensors that `weights` does not name stay the very same tensors.
 
     Args:
         module: The module.
@@ -46,18 +46,23 @@ def assign(
     """
     plan, tensors = bind(module, originals, transforms)
     new: Tensors = {}
-    for name, weight in _by_first_name(plan, weights).items():
-        chain = plan.chains.get(name)
+    wanted, pinned = _by_first_name(plan, weights), plan.pinned()
+    # A weight that comes from another is checked against that one's new value.
+    for name in [
+        *(n for n in wanted if n not in plan.ordered),
+        *(n for n in plan.ordered if n in wanted),
+    ]:
+        chain, weight, now = plan.ordered.get(name), wanted[name], tensors | new
         if chain is None:
             _require_like(name, weight, tensors[name])
             stored = {name: weight}
         else:
             with torch.no_grad():
-                _require_like(name, weight, chain.derive(tensors, chain.context())[0])
-            stored = reach(chain, weight, tensors, project, "Pass project=True to project it.")
+                _require_like(name, weight, chain.weight(now))
+            stored = reach(chain, weight, now, project, "Pass project=True to project it.", pinned)
         for key, value in stored.items():
             refuse_differentiated(tensors[key], "assign", repr(key))
-            is_input = chain is None or key in chain.inputs
+            is_input = chain is None or (key in chain.inputs and key not in pinned)
             if is_input or not is_same(value, tensors[key]):
                 new[key] = leaf_like(fresh(value), tensors[key])
     return replaced(originals, new)
@@ -68,7 +73,7 @@ def _by_first_name(plan: Plan, weights: Mapping[str, Tensor]) -> Tensors:
         raise TypeError(f"weights must be a dict from name to tensor, not {describe(weights)}.")
     found: Tensors = {}
     for alias, weight in weights.items():
-        name = plan.survey.find(alias, "weights").name
+        name = plan.find(alias, "weights")
         if not isinstance(weight, Tensor):
             raise TypeError(f"weights[{alias!r}] must be a tensor, not {describe(weight)}.")
         refuse_differentiated(weight, "assign", f"weights[{alias!r}]")

@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base.dicts import Originals, OriginalsT, Transforms, parts_of, restructure
-from .._base.errors import describe, listing
-from .._base.protocol import Role, Tensors
-from .._base.tensors import fresh, is_inexact, is_same, leaf_like, refuse_differentiated
+from .._base.dicts import OriginalsT, Transforms
+from .._base.errors import listing
+from .._base.protocol import Tensors
+from .._base.tensors import is_same
 from .._modules.survey import ATTRIBUTES
 from .._weights.chain import Chain
-from .._weights.inverse import invert, reach
+from .._weights.inverse import reach
 from .._weights.plan import Plan, as_links, bind
+from .changes import Changes
+from .starting import in_starting_order, start, warn_of_unclaimed_stacks
 
 
 def add_transforms(
@@ -50,44 +52,64 @@ def add_transforms(
         (True, ['weight_mask'])
     """
     plan, tensors = bind(module, originals, transforms)
-    edit = _Edit(plan, originals, tensors, "add_transforms")
+    edit = Changes(plan, originals, tensors, "add_transforms")
     result = dict(transforms)
-    extra = Plan(module, added)
-    for name, given in extra.given.items():
-        given = plan.given.get(name, given)
-        before = as_links(result.get(given, ()))
-        links = (*before, *as_links(added[extra.given[name]]))
-        result[given] = links[0] if len(links) == 1 else links
+    if not isinstance(added, Mapping):
+        Plan(module, added)
+    names = {}
+    for alias, more in added.items():
+        slot = plan.survey.aliases.get(alias)
+        given = alias if slot is None else plan.given.get(slot.name, alias)
+        if given in names:
+            raise ValueError(
+                f"added names both {names[given]!r} and {alias!r}, which are one tied tensor."
+            )
+        links = (*as_links(result.get(given, ())), *as_links(more))
+        result[given], names[given] = links[0] if len(links) == 1 else links, alias
     merged = Plan(module, result, tensors)
-    for name in extra.chains:
-        old = plan.chains.get(name)
-        if name not in plan.survey.slots:  # A plain attribute that only now joins the originals.
-            weight = extra.survey.slots[name].tensor
-        else:
-            with torch.no_grad():
-                weight = old.derive(tensors, old.context())[0] if old else tensors[name]
-        count = len(old.links) if old else 0
-        chain, stored = _extend(merged.chains[name], count, weight, tensors, generator)
-        old_keys = list(old.fields) if old else [name]
-        edit.replace(old_keys, stored, chain, tensors.get(old.inputs[0] if old else name, weight))
+    changed = [chain for name, chain in merged.ordered.items() if merged.given[name] in names]
+    warn_of_unclaimed_stacks(changed)
+    now = dict(tensors)
+    for chain in [*in_starting_order(merged), *merged.nested.values()]:
+        if chain not in changed:
+            continue
+        if chain.name in merged.nested and chain.name not in (*plan.nested, *tensors):
+            continue  # Its owner is new too, and has started it.
+        name, old = chain.name, plan.ordered.get(chain.name)
+        with torch.no_grad():
+            if old is not None:
+                weight = old.weight(tensors)
+            else:  # A plain attribute may only now join the originals.
+                weight = tensors[name] if name in tensors else merged.survey.slots[name].tensor
+        chain, stored = _extend(merged, chain, len(old.links) if old else 0, weight, now, generator)
+        now |= stored
+        edit.replace(
+            list(old.fields) if old else [name], stored, chain, _like(old, tensors, weight)
+        )
     return edit.finish(module, result, inplace), result
 
 
+def _like(chain: Chain | None, tensors: Tensors, weight: Tensor) -> Tensor:
+    """The stored tensor that stands for a weight, which tells whether it trains."""
+    return weight if chain is None else tensors[chain.needs()[0]]
+
+
 def _extend(
-    chain: Chain, count: int, weight: Tensor, tensors: Tensors, generator: torch.Generator | None
+    plan: Plan,
+    chain: Chain,
+    count: int,
+    weight: Tensor,
+    tensors: Tensors,
+    generator: torch.Generator | None,
 ) -> tuple[Chain, Tensors]:
     """Start the links from `count` on. The earlier ones keep their tensors if they can."""
     transforms = [link.transform for link in chain.links]
     if count:
-        tail = Chain(chain.name, chain.shape, chain.layout, transforms[count:])
-        _, stored, _ = invert(tail, weight, generator=generator)
+        _, stored = start(plan, chain.with_links(transforms[count:]), weight, tensors, 0, generator)
         if is_same(stored.pop(chain.name, weight.new_empty(0)), weight):
-            kept = {key: tensors[key] for key in chain.fields if key in tensors}
-            return Chain(
-                chain.name, chain.shape, chain.layout, transforms, kept | stored
-            ), kept | stored
-    chain, stored, _ = invert(chain, weight, tensors, count, generator)
-    return chain, stored
+            kept = {key: tensors[key] for key in chain.fields if key in tensors} | stored
+            return chain.with_links(transforms, kept), kept
+    return start(plan, chain, weight, tensors, count, generator)
 
 
 def remove_transforms(
@@ -126,26 +148,42 @@ def remove_transforms(
         (True, True, {})
     """
     plan, tensors = bind(module, originals, transforms)
-    edit = _Edit(plan, originals, tensors, "remove_transforms")
+    edit = Changes(plan, originals, tensors, "remove_transforms")
     result = dict(transforms)
-    for name, going in _positions(plan, transforms, removed).items():
-        old, given = plan.chains[name], plan.given[name]
+    positions = _positions(plan, transforms, removed)
+    for name, going in positions.items():
+        old, given = plan.ordered[name], plan.given[name]
         links = tuple(link for i, link in enumerate(as_links(transforms[given])) if i not in going)
         result[given] = links[0] if len(links) == 1 else links
-        if not links and plan.survey.slots[name].kind != ATTRIBUTES:
+        if not links and (name in plan.nested or plan.survey.slots[name].kind != ATTRIBUTES):
             del result[given]
-        stored = _folded(old, going, tensors) if fold else _dropped(old, going, tensors)
-        edit.replace(
-            list(old.fields), stored, _without(old, going, tensors), tensors[old.inputs[0]]
+        stored = (
+            _folded(old, going, tensors, plan.pinned()) if fold else _dropped(old, going, tensors)
         )
-    return edit.finish(module, result, inplace), result
+        like = _like(old, tensors, next(iter(tensors.values())))
+        edit.replace(list(old.fields), stored, _without(old, going, tensors), like)
+    _drop_orphans(plan, positions, result)
+    edited = edit.finish(module, result, inplace, fold)
+    return edited, result
+
+
+def _drop_orphans(plan: Plan, positions: dict[str, set[int]], result: dict[str, Any]) -> None:
+    """Remove the chains on tensors that nothing owns any more."""
+    owned: set[str] = set()
+    for name, chain in reversed(plan.ordered.items()):
+        if name in plan.nested and name not in owned:
+            result.pop(name, None)
+            continue
+        for position, link in enumerate(chain.links):
+            if position not in positions.get(name, ()):
+                owned.update(link.keys.values(), link.inputs.values(), link.transform._sources)
 
 
 def _positions(plan: Plan, transforms: Transforms, removed: Any) -> dict[str, set[int]]:
     positions: dict[str, set[int]] = {}
     for alias in [removed] if isinstance(removed, str) else removed:
-        name = plan.survey.find(alias, "removed").name
-        if name not in plan.chains:
+        name = plan.find(alias, "removed")
+        if name not in plan.ordered:
             raise ValueError(f"removed names {alias!r}, which has no transform.")
         links = as_links(transforms[plan.given[name]])
         going = positions.setdefault(name, set())
@@ -159,86 +197,22 @@ def _positions(plan: Plan, transforms: Transforms, removed: Any) -> dict[str, se
 
 def _without(chain: Chain, going: set[int], tensors: Tensors, stop: int | None = None) -> Chain:
     kept = [link.transform for i, link in enumerate(chain.links[:stop]) if i not in going]
-    return Chain(chain.name, chain.shape, chain.layout, kept, tensors)
+    return chain.with_links(kept, tensors)
 
 
-def _folded(old: Chain, going: set[int], tensors: Tensors) -> Tensors:
+def _folded(old: Chain, going: set[int], tensors: Tensors, pinned: set[str]) -> Tensors:
     stop = max(going) + 1
     with torch.no_grad():
-        value, _ = old.derive(tensors, old.context(), stop)
+        value = old.weight(tensors, stop)
     way_out = "Fold the earlier links too, or drop this one with fold=False."
-    stored = reach(_without(old, going, tensors, stop), value, tensors, False, way_out)
-    return stored | {key: tensors[key] for link in old.links[stop:] for key in link.keys.values()}
+    stored = reach(_without(old, going, tensors, stop), value, tensors, False, way_out, pinned)
+    return stored | {k: tensors[k] for k in _without(old, going, tensors).fields if k not in stored}
 
 
 def _dropped(old: Chain, going: set[int], tensors: Tensors) -> Tensors:
     if 0 in going and (old.several or tensors[old.name].shape != old.shape):
         raise ValueError(
-            f"{old.title(old.links[0].transform)} stores {listing(old.inputs)} in place of the "
+            f"{old.title(old.links[0].transform)} takes {listing(old.inputs)} in place of the "
             "weight, so dropping it would leave nothing. Pass fold=True."
         )
     return {key: tensors[key] for key in _without(old, going, tensors).fields}
-
-
-class _Edit:
-    """Changes to the originals, applied only once all of them are known to be possible."""
-
-    def __init__(self, plan: Plan, originals: Originals, tensors: Tensors, caller: str) -> None:
-        for key, tensor in tensors.items():
-            refuse_differentiated(tensor, caller, repr(key))
-        self.plan, self.originals, self.tensors = plan, originals, tensors
-        self.parts = [dict(part) for part in parts_of(originals)]
-        self.overwritten: Tensors = {}
-        # Originals made with requires_grad=False get no leaves that require it.
-        self.requires_grad = not self.parts[0] or any(t.requires_grad for t in tensors.values())
-
-    def replace(self, old_keys: list[str], stored: Tensors, chain: Chain, like: Tensor) -> None:
-        """Swap one chain's tensors. New ones that follow the weight are made like `like`."""
-        default = self.parts[0 if like.requires_grad else -1]
-        home = next((part for part in self.parts if old_keys[0] in part), default)
-        for key, value in stored.items():
-            old = self.tensors.get(key)
-            if old is None:
-                self._add(key, fresh(value), chain.fields[key].role, home, like)
-            elif not is_same(value, old):
-                if old.requires_grad and old.shape == value.shape:
-                    self.overwritten[key] = fresh(value)
-                next(p for p in self.parts if key in p)[key] = leaf_like(fresh(value), old)
-        for part in self.parts:
-            for key in set(old_keys) - stored.keys():
-                part.pop(key, None)
-
-    def _add(self, key: str, value: Tensor, role: Role, home: Tensors, like: Tensor) -> None:
-        if role in ("fixed", "state") or not is_inexact(value):
-            self.parts[-1][key] = value
-        elif role == "trainable":
-            self.parts[0][key] = value.requires_grad_(self.requires_grad)
-        else:
-            home[key] = leaf_like(value, like)
-
-    def finish(self, module: nn.Module, transforms: Transforms, inplace: bool | None) -> Any:
-        bind(module, self.parts, transforms)
-        if inplace is not None and not isinstance(inplace, bool):
-            raise TypeError(f"inplace must be True or False, not {describe(inplace)}.")
-        if self.overwritten and inplace is None:
-            raise ValueError(
-                f"This changes the value of {listing(self.overwritten)}, which an optimizer may "
-                "hold. Pass inplace=True to write into the same leaves, so that it keeps working, "
-                "or inplace=False to get new leaves and keep the old originals as they are."
-            )
-        if inplace:
-            self._overwrite()
-        return restructure(self.originals, self.parts)
-
-    def _overwrite(self) -> None:
-        own = {id(slot.tensor) for slot in self.plan.survey.slots.values()}
-        for key in self.overwritten:
-            if id(self.tensors[key]) in own or not self.tensors[key].is_leaf:
-                raise ValueError(
-                    f"inplace=True cannot write {key!r}, which is the module's own tensor or not a "
-                    "leaf. Pass inplace=False."
-                )
-        with torch.no_grad():
-            for part in self.parts:
-                for key in part.keys() & self.overwritten.keys():
-                    part[key] = self.tensors[key].copy_(self.overwritten[key])

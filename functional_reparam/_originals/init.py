@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from .._base.dicts import Transforms
 from .._base.errors import listing, suggest
 from .._base.globs import Patterns, as_patterns, matches
-from .._base.protocol import Role, Tensors
+from .._base.protocol import Field, Role, Tensors
 from .._base.tensors import fresh, is_inexact
 from .._base.torch_private import has_values
 from .._modules.layers import statistics_of
-from .._weights.inverse import invert
+from .._weights.chain import Chain
 from .._weights.plan import Plan
+from .starting import in_starting_order, start, warn_of_unclaimed_stacks
 
 
 def init(
@@ -32,7 +33,8 @@ def init(
     module lands in `buffers`, except that an adapter's factors are always trainable.
 
     Args:
-        module: Any module. It is read, never changed.
+        module: Any module. It is read, never changed. One that is wholly on the meta device gives
+            meta originals, for a checkpoint to be loaded into.
         transforms: For each tensor name, a transform or a tuple of them, applied left to right.
         trainable: One glob over keys, or several, that alone decides what goes into `params`.
             Running state and tensors that cannot have a gradient stay in `buffers`.
@@ -47,25 +49,14 @@ def init(
     """
     plan = Plan(module, transforms)
     meta = [name for name, slot in plan.survey.slots.items() if slot.tensor.is_meta]
-    if meta:
+    if meta and len(meta) < len(plan.survey.slots):
         raise ValueError(
-            f"The module has {listing(meta)} on the meta device, with no values to start from. "
-            "Call fr.init before fr.skeleton, or load the weights first."
+            f"The module has {listing(meta)} on the meta device, with no values to start from, "
+            "beside real tensors. Load the weights first."
         )
     _warn_of_shared_memory(plan)
-    statistics = statistics_of(plan.survey)
-    tensors: Tensors = {}
-    roles: dict[str, Role] = {}
-    for name, slot in plan.survey.slots.items():
-        frozen: Role = "state" if name in statistics else "fixed"
-        like_weight: Role = "trainable" if slot.learns else frozen
-        if name not in plan.chains:
-            tensors[name], roles[name] = slot.tensor, like_weight
-            continue
-        chain, stored, _ = invert(plan.chains[name], slot.tensor, generator=generator)
-        tensors |= stored
-        for key, field in chain.fields.items():
-            roles[key] = like_weight if field.role in ("input", "weight") else field.role
+    warn_of_unclaimed_stacks(plan.chains.values())
+    tensors, roles = _started(plan, generator)
     Plan(module, transforms, tensors).check(tensors)
 
     able = [key for key in tensors if roles[key] != "state" and is_inexact(tensors[key])]
@@ -74,13 +65,33 @@ def init(
     else:
         chosen = _matching(as_patterns(trainable, "trainable"), able, list(tensors))
     params, buffers = {}, {}
-    for key in list(tensors):
+    for key in roles:
         tensor = tensors.pop(key).detach()
         if key in chosen:
             params[key] = fresh(tensor).requires_grad_() if requires_grad else fresh(tensor)
         else:
             buffers[key] = tensor if not copy and key in plan.survey.slots else fresh(tensor)
     return params, buffers
+
+
+def _started(plan: Plan, generator: torch.Generator | None) -> tuple[Tensors, dict[str, Role]]:
+    """The first value of every key, and in the module's order what each is for."""
+    slots, statistics = plan.survey.slots, statistics_of(plan.survey)
+    tensors = {name: slot.tensor for name, slot in slots.items() if name not in plan.chains}
+    chains: dict[str, Chain] = {}
+    for chain in in_starting_order(plan):
+        weight = slots[chain.name].tensor
+        chains[chain.name], stored = start(plan, chain, weight, tensors, 0, generator)
+        tensors |= stored
+    roles: dict[str, Role] = {}
+    for name, slot in slots.items():
+        frozen: Role = "state" if name in statistics else "fixed"
+        like_weight: Role = "trainable" if slot.learns else frozen
+        fields = chains[name].fields if name in chains else {name: Field(None)}
+        for key, field in fields.items():
+            if roles.get(key) != "trainable":  # A shared tensor trains if any owner does.
+                roles[key] = like_weight if field.role in ("input", "weight") else field.role
+    return tensors, roles
 
 
 def _warn_of_shared_memory(plan: Plan) -> None:

@@ -29,15 +29,15 @@ def materialize(module: nn.Module, originals: Originals, transforms: Transforms)
         refuse_differentiated(tensor, "materialize", repr(key))
         refuse_sharded(tensor, "materialize", key)
     with torch.no_grad():
-        weights = derive_all(plan, tensors).weights
+        weights = derive_all(plan, tensors)
     return copy_module(plan.survey, lambda name, old: leaf_like(fresh(weights.pop(name)), old))
 
 
 def skeleton(module: nn.Module) -> nn.Module:
     """Return a copy whose parameters and buffers are on the meta device, with ties kept.
 
-    A skeleton serves wherever a module does, except in `init`. Plain tensor attributes are
-    constants of the module, so they keep their values.
+    A skeleton serves wherever a module does, but `init` makes only meta originals of it.
+    Plain tensor attributes are constants of the module, so they keep their values.
 
     Examples:
         >>> layer = nn.Linear(3, 2)

@@ -56,7 +56,9 @@ def recenter(
     for chain in _chosen(plan, names):
         for key in chain.fields:
             refuse_differentiated(tensors[key], "recenter", repr(key))
-        new |= _recentered(chain, tensors)
+        new |= _recentered(chain, tensors | new)
+    if shared := [key for key in new if key in plan.pinned() and key not in plan.nested]:
+        raise ValueError(f"Re-centring would change {listing(shared)}, which others share.")
     held = [key for key in new if tensors[key].requires_grad]
     if held and inplace is None:
         raise ValueError(
@@ -72,14 +74,14 @@ def recenter(
 def _chosen(plan: Plan, names: str | Iterable[str] | None) -> list[Chain]:
     based = {
         name: chain
-        for name, chain in plan.chains.items()
+        for name, chain in plan.ordered.items()
         if any(hasattr(link.transform, "recenter") for link in chain.links)
     }
     if not based:
         raise ValueError("None of transforms has a base to move, as fr.Orthogonal has.")
     chosen = {}
     for alias in based if names is None else [names] if isinstance(names, str) else names:
-        name = plan.survey.find(alias, "names").name
+        name = plan.find(alias, "names")
         if name not in based:
             raise ValueError(f"{alias!r} has no base to move. These have one: {listing(based)}.")
         chosen[name] = based[name]
@@ -88,8 +90,8 @@ def _chosen(plan: Plan, names: str | Iterable[str] | None) -> list[Chain]:
 
 def _recentered(chain: Chain, tensors: Tensors) -> Tensors:
     """The tensors of one chain that change."""
-    now = {key: tensors[key] for key in chain.fields}
-    device = now[chain.inputs[0]].device.type
+    now = {key: tensors[key] for key in chain.needs()}
+    device = next(iter(now.values())).device.type
     with torch.no_grad():
         for position, link in enumerate(chain.links):
             if hasattr(link.transform, "recenter"):
@@ -99,11 +101,15 @@ def _recentered(chain: Chain, tensors: Tensors) -> Tensors:
 
 def _moved(chain: Chain, position: int, tensors: Tensors) -> Tensors:
     link, ctx = chain.links[position], chain.context()
-    x, _ = chain.derive(tensors, ctx, position)
-    x, own = link.transform.recenter(x, link.own(tensors), ctx)  # type: ignore[attr-defined]
+    if derived := [key for key in (*chain.inputs, *link.keys.values()) if key in chain.upstream]:
+        raise ValueError(
+            f"{chain.name!r} cannot be re-centred, since {listing(derived)} is derived."
+        )
+    x = chain.weight(tensors, position)
+    x, own = link.runs.recenter(x, link.own(tensors), ctx)  # type: ignore[attr-defined]
     if position:
         earlier = [other.transform for other in chain.links[:position]]
-        head = Chain(chain.name, chain.shape, chain.layout, earlier, tensors)
+        head = chain.with_links(earlier, tensors)
         way_out = f"Re-centring {link.transform!r} needs them to give zeros; leave this tensor out."
         inputs = reach(head, x, tensors, False, way_out)
     else:

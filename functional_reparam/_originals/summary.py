@@ -66,7 +66,7 @@ def summary(module: nn.Module, originals: Originals, transforms: Transforms) -> 
     """Describe each tensor: its chain, shape, trainable and fixed counts, sparsity and bytes.
 
     An original counts as trainable when it requires grad. If none does, those in the first of
-    several dicts count.
+    several dicts count. A shared tensor counts for its first owner.
 
     Examples:
         >>> layer, transforms = nn.Linear(4, 2), {"weight": (fr.Mask(), fr.WeightNorm())}
@@ -82,11 +82,13 @@ def summary(module: nn.Module, originals: Originals, transforms: Transforms) -> 
     if not learning and len(parts) > 1:
         learning = set(parts[0])
     with torch.no_grad():
-        weights = derive_all(plan, tensors).weights
+        weights = derive_all(plan, tensors)
     rows, all_zeros = {}, 0.0
+    counted: set[str] = set()
     for name in plan.survey.slots:
         chain, weight = plan.chains.get(name), weights[name]
-        keys = list(chain.fields) if chain else [name]
+        keys = [key for key in (chain.fields if chain else [name]) if key not in counted]
+        counted.update(keys)
         zeros = int((weight.to_dense() == 0).sum()) if has_values(weight) else float("nan")
         all_zeros += zeros
         rows[name] = Row(

@@ -4,15 +4,17 @@ A helper that holds the model has to be rebuilt to see the replica, but the user
 collects, such as activations and gradients, from the original.
 """
 
-import contextlib
-import functools
 import weakref
 from collections import deque
+from collections.abc import Callable
 from types import BuiltinMethodType, CellType, MethodType
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from .._base.tensors import tensors_in
+from .._base.torch_private import after_backward, never_traced
 from .references import slots_of
 
 _LISTS = (list, set, deque)
@@ -42,6 +44,16 @@ class Collectors:
         self._originals.update(zip(map(id, twins), modules, strict=True))
         self._held = list(map(_entries, self._copies))
 
+    def collecting(self, forward: Callable[[], Any]) -> Any:
+        """Run a call, and pass on what it stores even if it raises."""
+        try:
+            output = forward()
+        finally:
+            self.pass_on()
+        if torch.is_grad_enabled():
+            self._pass_on_after_backward(output)
+        return output
+
     def pass_on(self) -> None:
         """Give each original what has changed in its copy."""
         for index, copy in enumerate(self._copies):
@@ -56,14 +68,23 @@ class Collectors:
                 for key in keys:
                     _store(original, self._back(key), self._back(now.get(key, _ABSENT)))
 
-    def keep_passing_on(self) -> None:
-        """Also pass on the attributes that are set after the call, as by a hook in backward."""
+    @never_traced
+    def _pass_on_after_backward(self, output: object) -> None:
+        """Also pass on what a hook stores in backward, through the output or a kept tensor."""
+        # The copies keep this object alive. If the graph did, a kept activation would be a cycle.
         for copy in self._copies:
-            cls: Any = type(copy)
-            if hasattr(copy, "__dict__") and _can_report(cls):
-                with contextlib.suppress(TypeError):  # Built-in types cannot change their class.
-                    object.__setattr__(copy, "__class__", _reporting(cls))
-                    vars(copy)[_OWNER] = self
+            if hasattr(copy, "__dict__") and not isinstance(copy, nn.Module):
+                vars(copy)[_OWNER] = self
+        pass_on = weakref.WeakMethod(self.pass_on)
+
+        def when_reached(gradient: object) -> None:
+            if (method := pass_on()) is not None:
+                after_backward(method)
+
+        kept = [value for entries in self._held for value in entries.values()]
+        for tensor in tensors_in([output, [value for value in kept if isinstance(value, Tensor)]]):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(when_reached)
 
     def _back(self, value: object) -> Any:
         return self._originals.get(id(value), value)
@@ -94,21 +115,3 @@ def _store(original: Any, key: Any, value: object) -> None:
 
 def _is_slot(value: object, name: str) -> bool:
     return not isinstance(value, dict) and name in getattr(type(value), "__slots__", ())
-
-
-def _can_report(cls: type) -> bool:
-    """Not a module, and not a class that keeps a registry of its subclasses."""
-    hooked = any("__init_subclass__" in vars(base) for base in cls.__mro__[:-1])
-    return type(cls).__module__ in ("builtins", "abc") and not (
-        hooked or issubclass(cls, nn.Module)
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _reporting(cls: Any) -> Any:
-    def report(self: object, name: str, value: object) -> None:
-        cls.__setattr__(self, name, value)
-        if _OWNER in vars(self):
-            vars(self)[_OWNER].pass_on()
-
-    return type(cls)(cls.__name__, (cls,), {"__slots__": (), "__setattr__": report})

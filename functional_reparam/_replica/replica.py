@@ -29,7 +29,6 @@ class Replica:
         tensors: One value for each of its slots. A value that is no tensor is called to get one.
         training: The mode of every copy, or None to keep each module's own.
         lasting: Make an independent ordinary module, with all other attributes deep-copied.
-        sealed: The tree `is_sealed`, so the copies may share its hook dicts and other attributes.
 
     Attributes:
         modules: The copies, in the survey's order.
@@ -41,15 +40,12 @@ class Replica:
         tensors: Mapping[str, Any],
         training: bool | None = None,
         lasting: bool = False,
-        sealed: bool = False,
     ) -> None:
         self._collectors: Collectors | None = None
-        self.modules = _copies(survey, training, sealed)
+        self.modules = _copies(survey, training)
         for name, slot in survey.slots.items():
             for index, kind, attribute in slot.sites.values():
                 holder(self.modules[index], kind)[attribute] = tensors[name]
-        if sealed:
-            return
         if torch.compiler.is_dynamo_compiling():
             rebind_traced(survey, self.modules, tensors)
         else:
@@ -61,23 +57,17 @@ class Replica:
                 transformed = private.in_torch_func() or torch.compiler.is_compiling()
                 private.rewrap_compiled(twin, module, compiled=lasting or not transformed)
 
-    def finish(self) -> None:
-        """Hand what the call collected to the user's own collectors."""
-        if self._collectors is not None:
-            self._collectors.pass_on()
-            if torch.is_grad_enabled():
-                self._collectors.keep_passing_on()
+    def run(self, forward: Callable[[], Any]) -> Any:
+        """Run a call of the copies, and hand what it collects to the user's own collectors."""
+        return forward() if self._collectors is None else self._collectors.collecting(forward)
 
 
-def _copies(survey: Survey, training: bool | None, sealed: bool) -> list[Any]:
+def _copies(survey: Survey, training: bool | None) -> list[Any]:
     """New module objects, linked as the old ones are. They still hold the old tensors."""
     twins: list[Any] = []
     parents = []
     for module in survey.modules:
         old = module.__dict__
-        if sealed and training is None and not (old[PARAMETERS] or old[BUFFERS] or old[CHILDREN]):
-            twins.append(module)
-            continue
         twin = object.__new__(type(module))
         twins.append(twin)
         state = twin.__dict__
@@ -87,12 +77,11 @@ def _copies(survey: Survey, training: bool | None, sealed: bool) -> list[Any]:
             parents.append(state)
         if training is not None:
             state["training"] = training
-        if not sealed:
-            state[CHILDREN], state[NON_PERSISTENT] = old[CHILDREN].copy(), set(old[NON_PERSISTENT])
-            for key in HOOKS:
-                state[key] = old[key].copy() if old[key] else OrderedDict()
-            if private.COMPILED_CALL in old:
-                state[private.COMPILED_CALL] = None
+        state[CHILDREN], state[NON_PERSISTENT] = old[CHILDREN].copy(), set(old[NON_PERSISTENT])
+        for key in HOOKS:
+            state[key] = old[key].copy() if old[key] else OrderedDict()
+        if private.COMPILED_CALL in old:
+            state[private.COMPILED_CALL] = None
     for state in parents:
         state[CHILDREN] = {
             name: None if child is None else twins[survey.index_of[id(child)]]

@@ -1,5 +1,6 @@
 """One tensor's chain of transforms: its keys, and the way from them to the weight."""
 
+import dataclasses
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,24 +8,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.autocast import without_autocast
 from .._base.errors import describe
 from .._base.layout import Layout
-from .._base.protocol import Context, Field, Tensors, Transform
-from .foreign.adapt import ModuleTransform
-
-
-def key_of(name: str, transform: Transform, field: str) -> str:
-    """The key under which a transform of the tensor `name` stores a field."""
-    suffix = field if transform.name is None else f"{transform.name}_{field}"
-    return f"{name}_{suffix.replace('.', '_')}"
+from .._base.protocol import CallContext, Context, Field, Memo, Peer, Tensors, Transform
+from .keys import check_share, key_of, shared_key, two_owners
+from .members import PerMember
 
 
 @dataclass(slots=True)
 class Link:
-    """A transform, and the keys of what it owns by field."""
+    """A transform in its place.
+
+    Attributes:
+        transform: What the user gave.
+        runs: The same, or its version for a stack of weights.
+        keys: The keys of what it owns or borrows, by field.
+        inputs: The keys of its `"input"` fields.
+    """
 
     transform: Transform
+    runs: Transform
     keys: dict[str, str]
+    inputs: dict[str, str]
 
     def own(self, tensors: Mapping[str, Tensor]) -> Tensors:
         return {field: tensors[key] for field, key in self.keys.items()}
@@ -39,12 +45,19 @@ class Chain:
         layout: Its layout, unless a link states one.
         transforms: The links, left to right.
         stored: The keys that exist, which tell what a parametrize-style module stores.
+        sources: The first names of the tensors that a first link `From` reads.
+        peers: The links of the model that need to know of each other.
 
     Attributes:
         inputs: The keys of the first link's input.
         several: Whether that input is a tuple.
         result_shape: What each link must give: the shape, or that of a stack of weights.
-        fields: Every key of the chain, inputs first.
+        declared: Every key that the links own, inputs first.
+        shared: Those of them that `share=` names.
+        reads: All that the links are given, which is also what other tensors own.
+        upstream: For each of those that is itself derived, its chain.
+        fields: What is stored for the chain: `declared`, or in its place what derives to it.
+        varies: By mode, whether deriving draws numbers or changes state, once that is known.
     """
 
     def __init__(
@@ -54,70 +67,128 @@ class Chain:
         layout: Layout,
         transforms: Sequence[Transform],
         stored: Container[str] = (),
+        sources: Sequence[str] = (),
+        peers: Sequence[Peer] = (),
     ) -> None:
         self.name, self.shape, self.result_shape = name, shape, shape
-        self.layout = _stated_layout(name, shape, transforms) or layout
+        self.layout = stated_layout(name, shape, transforms) or layout
+        self.sources, self.peers = list(sources), peers
         self.links: list[Link] = []
-        self.inputs = [name]
-        self.several = False
-        self.fields = {name: Field(shape, "input")}
+        self.inputs, self.several = list(sources or [name]), False
+        self.declared = {} if sources else {name: Field(shape, "input")}
+        self.shared: list[str] = []
         for transform in transforms:
-            if isinstance(transform, ModuleTransform):
-                transform = self._resolved(transform, stored)
             try:
-                self._append(transform)
+                self._append(transform._resolved(self._has(transform, stored), not self.links))
             except Exception as error:
                 self.blame(error, transform)
                 raise
+        owned = [key for link in self.links for key in link.keys.values()]
+        self.reads = list(dict.fromkeys([*self.inputs, *owned]))
+        self.upstream: dict[str, Chain] = {}
+        self.fields = self.declared
+        self.varies: dict[bool, bool] = {}
 
-    def _resolved(self, link: ModuleTransform, stored: Container[str]) -> Transform:
-        return link.storing(lambda field: key_of(self.name, link, field) in stored, not self.links)
+    def _has(self, transform: Transform, stored: Container[str]) -> Any:
+        return lambda field: key_of(self.name, transform, field) in stored
 
     def _append(self, transform: Transform) -> None:
         ctx = self.context()
-        fields = transform.fields(ctx)
+        is_whole = not self.layout.batch_dims or transform._sources or transform._borrowed(ctx)
+        runs = transform if is_whole else PerMember(transform)
+        fields = runs.fields(ctx)
+        if transform.share is not None:
+            check_share(transform, fields, self.title(transform))
         keys = {field: key_of(self.name, transform, field) for field in fields}
-        inputs = [keys[field] for field in fields if fields[field].role == "input"]
+        inputs = {field: keys[field] for field in fields if fields[field].role == "input"}
+        if self.links and (inputs or transform._sources):
+            raise ValueError(self.only_first(transform))
         if inputs:
-            if self.links:
-                raise ValueError(self.only_first(transform))
-            self.inputs, self.several, self.fields = inputs, True, {}
+            self.inputs, self.several, self.declared = list(inputs.values()), True, {}
+        elif transform._sources:
+            self.several = True
         elif not self.links:
-            self.fields[self.name] = Field(transform.input_shape(ctx), "input")
+            self.declared[self.name] = Field(runs.input_shape(ctx), "input")
         for field, key in keys.items():
-            if key in self.fields:
+            is_shared = shared_key(transform, field) is not None
+            if key in self.declared and not (is_shared and key in self.shared):
                 raise ValueError(two_owners(key, f"two links of {self.name!r}"))
-            self.fields[key] = fields[field]
-        self.links.append(Link(transform, {f: k for f, k in keys.items() if k not in inputs}))
+            self.declared[key] = fields[field]
+            self.shared += [key] * is_shared
+        owned = {field: key for field, key in keys.items() if field not in inputs}
+        self.links.append(Link(transform, runs, owned | transform._borrowed(ctx), inputs))
 
-    def context(self, training: bool = False, generator: torch.Generator | None = None) -> Context:
-        return Context(self.name, self.shape, self.layout, training, generator)
+    def connect(self, chains: Mapping[str, "Chain"]) -> None:
+        """Find which of `chains`, all connected already, derive what the links are given."""
+        read = [key for key in self.reads if key != self.name and key in chains]
+        self.upstream = {key: chains[key] for key in read if chains[key].links}
+        self.fields = {}
+        for key, field in self.declared.items():
+            inner = self.upstream[key].fields if key in self.upstream else {key: field}
+            for name, each in inner.items():
+                follows = each.role in ("input", "weight") and each is not field
+                self.fields[name] = Field(each.shape, field.role) if follows else each
+
+    def with_links(self, transforms: Sequence[Transform], stored: Container[str] = ()) -> "Chain":
+        """A chain of these links in the same place."""
+        sources = self.sources if transforms and transforms[0]._sources else ()
+        chain = Chain(self.name, self.shape, self.layout, transforms, stored, sources, self.peers)
+        chain.connect(self.upstream)
+        return chain
+
+    def context(
+        self,
+        training: bool = False,
+        generator: torch.Generator | None = None,
+        memo: Memo | None = None,
+    ) -> Context:
+        place = self.name, self.shape, self.layout
+        return CallContext(*place, training, generator, memo, self.peers)
 
     def trained_keys(self, learns: bool) -> set[str]:
         """The keys that train by default, given whether the module trains the weight."""
         roles = ("trainable", "input", "weight") if learns else ("trainable",)
         return {key for key, field in self.fields.items() if field.role in roles}
 
-    def input(self, tensors: Mapping[str, Tensor]) -> Any:
+    def needs(self) -> list[str]:
+        """Every stored key that the weight depends on."""
+        parts = [self.upstream[k].needs() if k in self.upstream else [k] for k in self.reads]
+        return list(dict.fromkeys([key for part in parts for key in part]))
+
+    def given(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """What the links are given in eval mode, from the originals."""
+        if not self.upstream:
+            return tensors
+        return {**tensors, **{key: chain.weight(tensors) for key, chain in self.upstream.items()}}
+
+    def weight(self, tensors: Mapping[str, Tensor], stop: int | None = None) -> Tensor:
+        """The eval-mode result of the links before `stop`, from the originals."""
+        given = self.given(tensors)
+        device = given[self.inputs[0]].device.type
+        return without_autocast(device, lambda: self.derive(given, self.context(), stop)[0])
+
+    def input(self, given: Mapping[str, Tensor]) -> Any:
         """What the first link is given."""
-        return tuple([tensors[key] for key in self.inputs]) if self.several else tensors[self.name]
+        return tuple([given[key] for key in self.inputs]) if self.several else given[self.name]
 
     def derive(
-        self, tensors: Mapping[str, Tensor], ctx: Context, stop: int | None = None
+        self, given: Mapping[str, Tensor], ctx: Context, stop: int | None = None
     ) -> tuple[Tensor, Tensors]:
         """Run the links before `stop`. Return the result, and the state they replace by key."""
-        x = self.input(tensors)
+        x = self.input(given)
         updates = {}
         for link in self.links[:stop]:
-            x, state = self.run(link, x, link.own(tensors), ctx)
+            x, state = self.run(link, x, link.own(given), ctx)
             for field, value in state.items():
                 updates[link.keys[field]] = value
         return x, updates
 
     def run(self, link: Link, x: Any, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         """Run one link and check its result."""
+        if not link.transform.has_weight(ctx):
+            raise RuntimeError(self.no_weight(link.transform))
         try:
-            result, state = link.transform.step(x, own, ctx)
+            result, state = link.runs.step(x, own, ctx)
         except Exception as error:
             self.blame(error, link.transform)
             raise
@@ -131,12 +202,17 @@ class Chain:
         if isinstance(x, Tensor):
             self.require_dtype(link.transform, result, x.dtype)
         for field in state:
-            if field not in link.keys or self.fields[link.keys[field]].role != "state":
+            if field not in link.keys or self.declared[link.keys[field]].role != "state":
                 raise ValueError(
                     f"{self.title(link.transform)} updates {field!r}, which it does not declare "
                     "as a Field with the role 'state'."
                 )
         return result, state
+
+    def certain(self, updates: Tensors) -> list[str]:
+        """The keys of `updates` that are new state whatever their values. Others are compared."""
+        unsure = [link for link in self.links if link.transform._returns_all_state]
+        return [key for key in updates if not any([key in u.keys.values() for u in unsure])]  # noqa: C419
 
     def require_dtype(self, transform: Transform, result: Tensor, dtype: torch.dtype) -> None:
         if result.dtype != dtype:
@@ -160,20 +236,21 @@ class Chain:
             "weight, which only the first link of a chain may do. Move it to the front."
         )
 
+    def no_weight(self, transform: Transform) -> str:
+        return (
+            f"In training mode {self.title(transform)} acts on the layer's input, and no weight "
+            "does the same. But a weight is needed: a later link or the module's code reads it, "
+            "it is tied, or its layer has a forward of its own. Set this link's dropout to 0."
+        )
+
     def __repr__(self) -> str:
         return " -> ".join([repr(link.transform) for link in self.links])
 
 
-def two_owners(key: str, owners: str) -> str:
-    """The error for a key that is claimed twice."""
-    return (
-        f"The key {key!r} is claimed by {owners}. Give a transform a name= to set its keys apart."
-    )
-
-
-def _stated_layout(
+def stated_layout(
     name: str, shape: tuple[int, ...], transforms: Sequence[Transform]
 ) -> Layout | None:
+    """The layout that the links state, with its dimensions counted from the front."""
     stated = [transform.layout for transform in transforms if transform.layout is not None]
     if not stated:
         return None
@@ -182,8 +259,10 @@ def _stated_layout(
         raise ValueError(f"The links of {name!r} state different layouts: {stated}.")
     if not isinstance(layout, Layout):
         raise TypeError(f"layout= of {name!r} must be an fr.Layout, not {describe(layout)}.")
-    dims = (layout.out_dim, layout.in_dim)
-    if not all(-ndim <= dim < ndim for dim in dims) or shape[0] % layout.groups:
+    dims, first = (layout.out_dim, layout.in_dim), layout.batch_dims
+    if not all(-ndim <= dim < ndim and dim % ndim >= first for dim in dims):
+        hint = " Count out_dim and in_dim in the whole tensor, after batch_dims." * (first > 0)
+        raise ValueError(f"{layout} does not fit {name!r}, of shape {shape}.{hint}")
+    if shape[first] % layout.groups:
         raise ValueError(f"{layout} does not fit {name!r}, of shape {shape}.")
-    out_dim, in_dim = layout.out_dim % ndim, layout.in_dim % ndim
-    return Layout(out_dim, in_dim, layout.groups, lookup=layout.lookup, known=layout.known)
+    return dataclasses.replace(layout, out_dim=dims[0] % ndim, in_dim=dims[1] % ndim)

@@ -1,18 +1,19 @@
 """From a weight back to the tensors that derive to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.autocast import without_autocast
-from .._base.errors import describe, require_generator
+from .._base.errors import describe, listing, require_generator
 from .._base.protocol import Context, Tensors
-from .._base.tensors import differs, is_inexact
+from .._base.tensors import differs, is_inexact, is_same
 from .._base.torch_private import any_in_batch, has_values, versions
-from .chain import Chain, Link, key_of
-from .foreign.adapt import ModuleTransform
+from .chain import Chain, Link
+from .keys import key_of
+from .members import around
 
 # The error up to which a weight counts as reproduced: in each entry as a share of the largest, and
 # half as much for the whole as a share of its norm, since an outlier would excuse all the rest.
@@ -25,15 +26,17 @@ def invert(
     current: Mapping[str, Tensor] | None = None,
     fresh_from: int = 0,
     generator: torch.Generator | None = None,
+    pinned: Container[str] = (),
 ) -> tuple[Chain, Tensors, Tensor]:
     """Run a chain's right inverses last to first, then its forwards once.
 
     Args:
         chain: The chain.
         weight: The weight to reach.
-        current: The tensors that the links before `fresh_from` own now.
+        current: The originals so far, with all that the links before `fresh_from` own.
         fresh_from: The links from this position on start anew, with `Transform.init`.
         generator: For links that draw their first values.
+        pinned: The shared keys that others rely on, around whose values the links invert.
 
     Returns:
         The chain as it is now known to be stored, its tensors by key, and what they derive to.
@@ -41,49 +44,93 @@ def invert(
     """
     require_generator(generator)
     with torch.no_grad():
-        arguments = (chain, weight.detach(), current or {}, fresh_from, generator)
-        return without_autocast(weight.device.type, lambda: _invert(*arguments))
+        arguments = (chain, weight.detach(), current or {}, fresh_from, generator, pinned)
+        return without_autocast(weight.device.type, lambda: _invert_with_upstream(*arguments))
 
 
-def _invert(
+def _invert_with_upstream(
     chain: Chain,
     weight: Tensor,
     current: Mapping[str, Tensor],
     fresh_from: int,
     generator: torch.Generator | None,
+    pinned: Container[str],
 ) -> tuple[Chain, Tensors, Tensor]:
-    ctx = chain.context(generator=generator)
+    """Invert the links, then the chains on what they own, then the links around any projection."""
+    upstream, known = chain.upstream, {}
+    for key in chain.reads:
+        if all(each in current for each in (upstream[key].needs() if key in upstream else [key])):
+            known[key] = upstream[key].weight(current) if key in upstream else current[key]
+    held = {
+        key: value
+        for key, value in known.items()
+        if key not in chain.declared or (key in chain.shared and key in pinned)
+    }
+    chain, values, result = _invert(chain, weight, known, held, fresh_from, generator)
+    stored, nested = dict(values), {}
+    for key in [key for key in values if key in upstream]:
+        inner, reached = upstream[key], stored.pop(key)
+        if key in known and is_same(values[key], known[key]):
+            stored |= {name: current[name] for name in inner.fields}
+        else:
+            start = len(inner.links) if key in known else 0
+            inner, found, reached = invert(inner, values[key], current, start, generator, pinned)
+            stored |= found
+        nested[key] = inner
+        if not is_same(reached, values[key]):
+            held[key] = reached
+    if any(not is_same(held[key], values[key]) for key in held.keys() & nested.keys()):
+        held |= {key: values[key] for key in nested if key not in held}
+        _, values, result = _invert(
+            chain, weight, known | values, held, len(chain.links), generator
+        )
+        stored |= {key: value for key, value in values.items() if key not in nested}
+    chain.connect(upstream | nested)
+    return chain, {key: stored[key] for key in chain.fields}, result
+
+
+def _invert(
+    chain: Chain,
+    weight: Tensor,
+    known: Tensors,
+    held: Tensors,
+    fresh_from: int,
+    generator: torch.Generator | None,
+) -> tuple[Chain, Tensors, Tensor]:
+    ctx, held = chain.context(generator=generator), dict(held)
     tensors: Tensors = {}
     targets: list[Any] = []
     x: Any = weight
     for position, link in reversed(list(enumerate(chain.links))):
-        own = None if position >= fresh_from else link.own(current)
-        x, own = _invert_link(chain, link, x, own, ctx)
-        if position and (isinstance(x, tuple) or x.shape != weight.shape):
-            raise ValueError(chain.only_first(link.transform))
-        tensors |= {key_of(chain.name, link.transform, field): own[field] for field in own}
+        if link.transform._sources:
+            x = chain.input(held)
+        else:
+            own = None if position >= fresh_from else _owned(link, known)
+            x, own = _invert_link(chain, link, x, own, held, ctx)
+            if position and (isinstance(x, tuple) or x.shape != weight.shape):
+                raise ValueError(chain.only_first(link.transform))
+            tensors |= {key_of(chain.name, link.transform, field): own[field] for field in own}
+            held |= {key: tensors[key] for key in chain.shared if key in tensors}
         targets.insert(0, x)
 
-    if not fresh_from and chain.links and isinstance(chain.links[0].transform, ModuleTransform):
-        count = len(x) if isinstance(x, tuple) else 0
-        inputs = [
-            key_of(chain.name, chain.links[0].transform, f"original{i}") for i in range(count)
-        ]
-    else:
-        inputs = chain.inputs
-    transforms = [link.transform for link in chain.links]
-    chain = Chain(chain.name, chain.shape, chain.layout, transforms, {*tensors, *inputs})
+    # What a parametrize-style module stores is known only now.
+    inputs = chain.inputs
+    if not fresh_from and chain.links:
+        names = [f"original{index}" for index in range(len(x) if isinstance(x, tuple) else 0)]
+        inputs = [key_of(chain.name, chain.links[0].transform, name) for name in names]
+    chain = chain.with_links([link.transform for link in chain.links], {*tensors, *inputs})
     tensors = _checked(chain, x, tensors)
 
     # The forwards get a copy, because `x` may be the module's own weight.
     copies = [part.clone() for part in (x if isinstance(x, tuple) else (x,))]
     x, unwritten = tuple(copies) if isinstance(x, tuple) else copies[0], versions(copies)
+    states = [key for key, field in chain.declared.items() if field.role == "state"]
     for link, target in zip(chain.links, targets, strict=True):
-        state = [field for field, key in link.keys.items() if chain.fields[key].role == "state"]
+        state = [field for field, key in link.keys.items() if key in states]
         if state and link is not chain.links[0] and (not has_values(x) or differs(x, target)):
             # An earlier link projected the weight, so this state was fitted to another input.
             tensors |= _refitted(chain, link, x, link.own(tensors), state, ctx)
-        x, _ = chain.run(link, x, link.own(tensors), ctx)
+        x, _ = chain.run(link, x, _owned(link, held | tensors), ctx)
         if versions(copies) != unwritten:
             raise ValueError(
                 f"{chain.title(link.transform)} changes its input in place, which would change the "
@@ -101,21 +148,37 @@ def _invert(
 def _refitted(
     chain: Chain, link: Link, x: Tensor, own: Tensors, state: list[str], ctx: Context
 ) -> Tensors:
-    same, fitted = _invert_link(chain, link, x, own, ctx)
+    same, fitted = _invert_link(chain, link, x, own, {}, ctx)
     # Where the inverse moves the input, its state belongs to the moved input and not to `x`.
     return {link.keys[field]: fitted[field] for field in state} if same is x else {}
 
 
+def _owned(link: Link, tensors: Tensors) -> Tensors:
+    """What a link owns, and as much of what it borrows as exists so far."""
+    return {field: tensors[key] for field, key in link.keys.items() if key in tensors}
+
+
 def _invert_link(
-    chain: Chain, link: Link, weight: Tensor, own: Tensors | None, ctx: Context
+    chain: Chain, link: Link, weight: Tensor, own: Tensors | None, held: Tensors, ctx: Context
+) -> tuple[Any, Tensors]:
+    """One link's `(x, own)`, in which the `held` keys have kept their values."""
+    fields = link.keys | link.inputs
+    kept = {
+        field: held[key] for field, key in fields.items() if key in held and key in chain.declared
+    }
+    x, own = _inverse_of(chain, link, weight, own, kept, ctx)
+    if kept.keys() & link.inputs.keys():
+        x = tuple(kept.get(field, part) for field, part in zip(link.inputs, x, strict=False))
+    dropped = link.inputs.keys() | link.transform._borrowed(ctx).keys()
+    return x, {field: value for field, value in (own | kept).items() if field not in dropped}
+
+
+def _inverse_of(
+    chain: Chain, link: Link, weight: Tensor, own: Tensors | None, held: Tensors, ctx: Context
 ) -> tuple[Any, Tensors]:
     transform = link.transform
     try:
-        result = (
-            transform.init(weight, ctx)
-            if own is None
-            else transform.right_inverse(weight, own, ctx)
-        )
+        result = around(link.runs, weight, own, held, ctx)
     except Exception as error:
         chain.blame(error, transform)
         raise
@@ -147,13 +210,13 @@ def _checked(chain: Chain, x: Any, owned: Tensors) -> Tensors:
             f"The right inverse of {chain.title(chain.links[0].transform)} gave {gave}, but the "
             f"link takes {takes}."
         )
-    tensors = dict(zip(chain.inputs, inputs, strict=True)) | owned
-    if tensors.keys() != chain.fields.keys():
+    tensors = owned if chain.sources else dict(zip(chain.inputs, inputs, strict=True)) | owned
+    if tensors.keys() != chain.declared.keys():
         raise ValueError(
-            f"{chain} on {chain.name!r} declares the keys {list(chain.fields)} in fields(), but "
+            f"{chain} on {chain.name!r} declares the keys {list(chain.declared)} in fields(), but "
             f"init or right_inverse gave {list(tensors)}."
         )
-    for key, field in chain.fields.items():
+    for key, field in chain.declared.items():
         tensor = tensors[key]
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{chain} gave {describe(tensor)} for {key!r}, not a tensor.")
@@ -162,7 +225,7 @@ def _checked(chain: Chain, x: Any, owned: Tensors) -> Tensors:
                 f"{chain} gave shape {tuple(tensor.shape)} for {key!r}, but declares "
                 f"{tuple(field.shape)}."
             )
-    return {key: tensors[key] for key in chain.fields}
+    return {key: tensors[key] for key in chain.declared}
 
 
 def reproduces(result: Tensor, weight: Tensor) -> bool:
@@ -184,9 +247,16 @@ def reproduces(result: Tensor, weight: Tensor) -> bool:
     return not any_in_batch(~is_close)
 
 
-def reach(chain: Chain, weight: Tensor, tensors: Tensors, project: bool, way_out: str) -> Tensors:
+def reach(
+    chain: Chain,
+    weight: Tensor,
+    tensors: Tensors,
+    project: bool,
+    way_out: str,
+    pinned: Container[str] = (),
+) -> Tensors:
     """The tensors with which an existing chain derives to `weight`."""
-    _, stored, result = invert(chain, weight, tensors, fresh_from=len(chain.links))
+    _, stored, result = invert(chain, weight, tensors, len(chain.links), pinned=pinned)
     for key, value in stored.items():
         if key in chain.inputs and key in tensors and value.dtype != tensors[key].dtype:
             raise ValueError(
@@ -194,9 +264,11 @@ def reach(chain: Chain, weight: Tensor, tensors: Tensors, project: bool, way_out
                 f"stored as {tensors[key].dtype}."
             )
     if not project and not reproduces(result, weight.detach()):
+        relied_on = [*chain.sources, *(key for key in chain.shared if key in pinned)]
+        fixed = f" It may not change {listing(relied_on)}, which others use." * bool(relied_on)
         raise ValueError(
             f"{chain} cannot reach the weight given for {chain.name!r}: the nearest that its right "
-            f"inverses find differs by more than rounding. {way_out}"
+            f"inverses find differs by more than rounding.{fixed} {way_out}"
         )
     return {
         key: value.to(tensors[key].dtype) if key in tensors else value

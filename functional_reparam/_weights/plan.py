@@ -1,18 +1,22 @@
-"""Matching a module, its transforms and its originals, and saying what does not fit."""
+"""Matching a module to its transforms: which chains there are, and which keys they need."""
 
 from collections.abc import Container, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._base.dicts import Originals, Transforms, flatten
-from .._base.errors import describe, listing, suggest
-from .._base.protocol import Tensors, Transform
+from .._base.errors import describe, suggest
+from .._base.layout import ASSUMED, Layout
+from .._base.protocol import Peer, Tensors, Transform
 from .._modules.layers import layout_of
 from .._modules.survey import Survey
 from .._modules.unsupported import refuse_managed, refuse_unsupported
-from .chain import Chain, two_owners
+from .chain import Chain, stated_layout
+from .checking import check_originals
 from .foreign.adapt import adapt
+from .foreign.ties import tie_parameters
+from .keys import two_owners
 from .stacking import Stack
 
 
@@ -21,9 +25,12 @@ class Plan:
 
     Attributes:
         survey: The module's tensors, with the plain attributes that `transforms` names.
-        chains: The chain of each tensor that `transforms` names, by first name.
-        given: The name that `transforms` uses for each of those.
+        chains: The chain of each of those that `transforms` names, by first name.
+        nested: The chain of each owned tensor that it names, by key.
+        ordered: Both kinds by name, each after those whose results it needs.
+        given: The name that `transforms` uses for each chain.
         owners: The survey's index of the module that gives each chain its layout and mode.
+        holders: For each key that `share=` names, its owners in the module's order.
         stacks: Chains that a call may derive together, if someone has looked for them.
         shapes: Every key, in order, with its shape or None for any.
     """
@@ -37,104 +44,170 @@ class Plan:
                 f"{{'0.weight': fr.Mask()}}, not {describe(transforms)}."
             )
         self.chains: dict[str, Chain] = {}
+        self.nested: dict[str, Chain] = {}
+        self.ordered: dict[str, Chain] = {}
         self.given: dict[str, str] = {}
-        self.stacks: list[Stack] = []
         self.owners: dict[str, int] = {}
-        for name, links in transforms.items():
-            self._add_chain(name, links, stored)
+        self.holders: dict[str, list[Chain]] = {}
+        self.stacks: list[Stack] = []
         self.shapes: dict[str, tuple[int, ...] | None] = {}
-        for name, slot in survey.slots.items():
-            if name in self.chains:
-                self._add_keys(self.chains[name])
-            else:
-                self.shapes[name] = slot.tensor.shape
+        others = [name for name in transforms if not self._claim(name)]
+        self._add_chains(transforms, stored)
+        self._add_nested(others, transforms, stored)
+        every = self.chains | self.nested
+        for chain in self._in_module_order():
+            self._connect(chain, every, [])
+        self._add_keys()
 
-    def _add_chain(self, name: str, links: Any, stored: Container[str]) -> None:
+    def _claim(self, name: str) -> bool:
+        """Note a name of `transforms`, if it is one of the module's tensors."""
         if isinstance(name, str):
             refuse_managed(self.survey, name)
+            if not self.survey.has(name):
+                return False
         slot = self.survey.adopt(name, "transforms")
-        if slot.name in self.chains:
+        if slot.name in self.given:
             raise ValueError(
                 f"transforms names both {self.given[slot.name]!r} and {name!r}, which are one tied "
                 "tensor. Keep one of the two, or untie them."
             )
-        index, _, attribute = slot.sites[name]
-        shape = tuple(slot.tensor.shape)
-        layout = layout_of(self.survey.modules[index], attribute, len(shape))
-        self.chains[slot.name] = Chain(slot.name, shape, layout, links_of(name, links), stored)
-        self.given[slot.name], self.owners[slot.name] = name, index
+        self.given[slot.name], self.owners[slot.name] = name, slot.sites[name][0]
+        return True
 
-    def _add_keys(self, chain: Chain) -> None:
-        for key, field in chain.fields.items():
-            if key in self.shapes or (key != chain.name and key in self.survey.aliases):
-                raise ValueError(two_owners(key, f"a link of {chain.name!r} and another tensor"))
-            self.shapes[key] = None if field.shape is None else tuple(field.shape)
+    def _add_chains(self, transforms: Transforms, stored: Container[str]) -> None:
+        slots, given = self.survey.slots, self.given
+        links = {
+            name: links_of(given[name], transforms[given[name]]) for name in slots if name in given
+        }
+        tie_parameters(links, stored)
+        places: dict[str, tuple[tuple[int, ...], Layout]] = {}
+        peers: list[Peer] = []
+        for name in links:
+            index, _, attribute = slots[name].sites[given[name]]
+            shape = tuple(slots[name].tensor.shape)
+            layout = layout_of(self.survey.modules[index], attribute, len(shape))
+            places[name] = shape, layout
+            for link in links[name]:
+                if link._has_peers:
+                    layout = stated_layout(name, shape, links[name]) or layout
+                    peers.append(Peer(name, shape, layout, link))
+        for name in given:
+            self.chains[name] = self._chain(name, *places[name], links[name], stored, peers)
+
+    def _chain(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        layout: Layout,
+        links: list[Transform],
+        stored: Container[str],
+        peers: list[Peer],
+    ) -> Chain:
+        aliases = self.survey.aliases
+        sources = [aliases[s].name if s in aliases else s for link in links for s in link._sources]
+        seen = peers if peers and any([link._has_peers for link in links]) else ()  # noqa: C419
+        return Chain(name, shape, layout, links, stored, sources, seen)
+
+    def _add_nested(self, keys: list[str], transforms: Transforms, stored: Container[str]) -> None:
+        """Give owned tensors their chains, whose own tensors may have chains in turn."""
+        while keys:
+            owners = {
+                k: c for c in self._in_module_order()[::-1] for k in c.declared if k != c.name
+            }
+            key = next((key for key in keys if key in owners), None)
+            if key is None:
+                self.survey.find(keys[0], "transforms", list(owners))
+                return
+            keys.remove(key)
+            owner = owners[key]
+            field = owner.declared[key]
+            if field.shape is None or field.role == "state":
+                kind = "running state" if field.role == "state" else "of no declared shape"
+                raise ValueError(
+                    f"transforms names {key!r}, which {owner.name!r} owns. It is {kind}, and so "
+                    "cannot have a chain."
+                )
+            shape, count = tuple(field.shape), owner.layout.batch_dims * (key not in owner.shared)
+            layout = (
+                Layout(count, count + 1, batch_dims=count) if len(shape) == count + 2 else ASSUMED
+            )
+            layout = owner.layout if shape == owner.shape else layout
+            self.given[key], self.owners[key] = key, self.owners[owner.name]
+            links = links_of(key, transforms[key])
+            self.nested[key] = self._chain(key, shape, layout, links, stored, [])
+
+    def _in_module_order(self) -> list[Chain]:
+        chains = [self.chains[name] for name in self.survey.slots if name in self.chains]
+        return chains + list(self.nested.values())
+
+    def _connect(self, chain: Chain, every: dict[str, Chain], path: list[str]) -> None:
+        if chain.name in path:
+            cycle = [*path[path.index(chain.name) :], chain.name]
+            raise ValueError(
+                "The transforms form a cycle, in which each tensor needs the next: "
+                f"{' -> '.join(map(repr, cycle))}. Store one of them."
+            )
+        if chain.name not in self.ordered:
+            owned = [key for key in chain.reads if key in self.nested and key != chain.name]
+            needed = [key for key in chain.sources if key in every] + owned
+            for key in needed:
+                self._connect(every[key], every, [*path, chain.name])
+            if needed:
+                chain.connect({key: every[key] for key in needed})
+            self.ordered[chain.name] = chain
+
+    def _add_keys(self) -> None:
+        claimed: dict[str, Chain] = {}
+        for chain in self._in_module_order():
+            for key in chain.declared:
+                if key != chain.name:
+                    self._claim_key(key, chain, claimed)
+        for chain in self.ordered.values():
+            for key in chain.sources:
+                if key not in self.survey.slots and key not in claimed:
+                    raise ValueError(
+                        f"The chain of {self.given[chain.name]!r} starts from {key!r}, which is "
+                        f"neither a tensor of {self.survey.title} nor owned by a transform."
+                        + suggest(key, [*self.survey.aliases, *claimed])
+                    )
+        for name, slot in self.survey.slots.items():
+            if name not in self.chains:
+                self.shapes[name] = slot.tensor.shape
+                continue
+            for key, field in self.chains[name].fields.items():
+                self.shapes[key] = None if field.shape is None else tuple(field.shape)
+
+    def _claim_key(self, key: str, chain: Chain, claimed: dict[str, Chain]) -> None:
+        first = claimed.setdefault(key, chain)
+        if key in chain.shared:
+            self.holders.setdefault(key, []).append(chain)
+        if key in self.survey.aliases:
+            raise ValueError(two_owners(key, f"a link of {chain.name!r} and another tensor"))
+        if first is chain:
+            return
+        if key not in chain.shared or key not in first.shared:
+            raise ValueError(two_owners(key, f"links of {first.name!r} and {chain.name!r}"))
+        shapes = [c.declared[key].shape for c in (first, chain)]
+        shapes = [None if shape is None else tuple(shape) for shape in shapes]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                f"{first.name!r} and {chain.name!r} share {key!r}, but one needs it with shape "
+                f"{shapes[0]} and the other with {shapes[1]}. Give them different keys."
+            )
+
+    def find(self, name: str, source: str) -> str:
+        """The first name of one of the module's tensors, or an owned one with a chain."""
+        return (
+            name if name in self.nested else self.survey.find(name, source, list(self.nested)).name
+        )
+
+    def pinned(self) -> set[str]:
+        """The keys that several chains own, and that none of them may change alone."""
+        return {key for key, owners in self.holders.items() if len(owners) > 1}
 
     def check(self, tensors: Tensors, strict: bool = True) -> Tensors:
         """Raise unless the keys and shapes fit. Return the tensors, completed if not `strict`."""
-        meta = []
-        for key, tensor in tensors.items():
-            if key not in self.shapes:
-                raise ValueError(self._unknown(key, tensors))
-            if not isinstance(tensor, Tensor):
-                raise TypeError(f"originals[{key!r}] must be a tensor, not {describe(tensor)}.")
-            shape = self.shapes[key]
-            if shape is not None and tensor.shape != shape:
-                raise ValueError(_wrong_shape(key, tuple(shape), tuple(tensor.shape)))
-            if tensor.is_meta:
-                meta.append(key)
-        if meta and len(meta) < len(tensors):
-            raise ValueError(
-                f"originals has {listing(meta)} on the meta device, with no values, beside real "
-                "tensors. Load or initialise what is left over."
-            )
-        if len(tensors) < len(self.shapes):
-            return tensors | self._from_module([k for k in self.shapes if k not in tensors], strict)
-        return tensors
-
-    def _unknown(self, key: object, tensors: Tensors) -> str:
-        if not isinstance(key, str):
-            return f"The keys of originals are strings, not {describe(key)}."
-        slot = self.survey.aliases.get(key)
-        if slot is not None and slot.name != key:
-            return (
-                f"originals has {key!r}, which is tied to {slot.name!r}. A tied tensor has one "
-                f"value, under its first name {slot.name!r}; drop the other, or untie them."
-            )
-        if slot is not None:
-            chain = self.chains[key]
-            return (
-                f"originals has {key!r}, but {chain} stores {listing(chain.inputs)} in its place. "
-                "Set a weight with fr.assign."
-            )
-        hint = suggest(key, [name for name in self.shapes if name not in tensors])
-        return (
-            f"originals has {key!r}, which is neither a tensor of {self.survey.title} nor owned by "
-            f"one of transforms.{hint or ' Are these the transforms that it was made with?'}"
-        )
-
-    def _from_module(self, missing: list[str], strict: bool) -> Tensors:
-        slots = self.survey.slots
-        owned = [key for key in missing if key not in slots]
-        if strict or owned:
-            other_way = "" if owned else ", or strict=False to read from the module"
-            raise ValueError(
-                f"originals is missing {listing(missing if strict else owned)}. Pass all that "
-                f"fr.init returned, as (params, buffers){other_way}."
-            )
-        for key in missing:
-            if slots[key].tensor.is_meta:
-                raise ValueError(
-                    f"originals is missing {key!r}, and the module's own is on the meta device, "
-                    "with no values. Add it to the originals."
-                )
-        return {key: slots[key].tensor.detach() for key in missing}
-
-
-def _wrong_shape(key: str, expected: tuple[int, ...], found: tuple[int, ...]) -> str:
-    stacked = len(found) > len(expected) and found[len(found) - len(expected) :] == expected
-    hint = " To run a stack of originals, use torch.func.vmap." if stacked else ""
-    return f"originals[{key!r}] has shape {found}, but {expected} is expected.{hint}"
+        return check_originals(self.survey, self.ordered, self.shapes, tensors, strict)
 
 
 def as_links(links: Any) -> tuple[Any, ...]:

@@ -8,62 +8,57 @@ each time.
 import copy
 import weakref
 from itertools import chain
-from operator import attrgetter, call, is_, itemgetter
+from operator import call, is_, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._base.dicts import Originals, Transforms, flatten
+from .._base.dicts import Transforms
 from .._base.protocol import Tensors
 from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS, parametrize_is_caching
 from .._modules.survey import Slot, holder
-from .foreign.adapt import FunctionTransform, ModuleTransform
-from .plan import Plan, bind
+from .checking import plainly_fit
+from .plan import Plan
 from .stacking import find_stacks
 
 _MEMBERS = itemgetter(PARAMETERS, BUFFERS, CHILDREN)
-_SHAPE, _IS_META = attrgetter("shape"), attrgetter("is_meta")
-_TENSOR_TYPES = frozenset({Tensor, nn.Parameter})
 
 
 def cached_plan(
-    module: nn.Module, originals: Originals, transforms: Transforms, strict: bool
-) -> tuple[Plan, Tensors]:
-    """`bind`, with the plan from the cache where it still holds."""
+    module: nn.Module, transforms: Transforms, stored: Tensors, recheck: bool = True
+) -> Plan:
+    """The plan, from the cache where it still holds.
+
+    Without `recheck`, a change to the module goes unseen and the plan has no modules, which will do
+    for accepting originals early.
+    """
     if torch.compiler.is_compiling() or not isinstance(module, nn.Module):
-        return bind(module, originals, transforms, strict)
+        return Plan(module, transforms, stored)
     cached = _CACHE.get(module)
-    plan = None if cached is None or parametrize_is_caching() else cached.current(transforms)
-    if cached is not None and plan is not None:
-        tensors = flatten(originals)
-        return plan, tensors if cached.fits(tensors) else plan.check(tensors, strict)
-    plan, tensors = bind(module, originals, transforms, strict)
+    if cached is not None and cached.is_for(transforms) and not parametrize_is_caching():
+        if not recheck and plainly_fit(cached.plan.shapes, stored):
+            return cached.plan
+        if (plan := cached.current()) is not None:
+            return plan
+    plan = Plan(module, transforms, stored)
     plan.stacks = find_stacks(plan.chains)
     if _can_cache(plan, transforms):
         _CACHE[module] = CachedPlan(plan, transforms)
-    return plan, tensors
-
-
-def check_early(
-    module: nn.Module, originals: Originals, transforms: Transforms, strict: bool
-) -> None:
-    """Raise as `bind` would. A change to the module since its last use is left for the call."""
-    if not torch.compiler.is_compiling() and isinstance(module, nn.Module):
-        cached = _CACHE.get(module)
-        if cached is not None and cached.is_for(transforms) and cached.fits(flatten(originals)):
-            return
-    cached_plan(module, originals, transforms, strict)
+    return plan
 
 
 def _can_cache(plan: Plan, transforms: Transforms) -> bool:
-    """Not what can change unseen, and not functions, which may hold the module."""
-    links = [link.transform for each in plan.chains.values() for link in each.links]
     return not (
-        any(isinstance(link, (FunctionTransform, ModuleTransform)) for link in links)
+        any(link.transform._holds_code for each in plan.ordered.values() for link in each.links)
         or any(isinstance(value, list) for value in transforms.values())
         or plan.survey.has_adopted
     )
+
+
+def _settings(links: list[Any]) -> list[Any]:
+    """The hyperparameters of the links, which a class that is not frozen may change."""
+    return list(chain.from_iterable(map(dict.values, map(vars, links))))
 
 
 def _fingerprint(modules: list[Any]) -> tuple[list[Any], ...]:
@@ -95,6 +90,9 @@ class _WeakSlot(Slot):
 class CachedPlan:
     def __init__(self, plan: Plan, transforms: Transforms) -> None:
         self.names, self.links = list(transforms), list(transforms.values())
+        links = (link.transform for each in plan.ordered.values() for link in each.links)
+        self.distinct = list({id(link): link for link in links}.values())
+        self.settings = _settings(self.distinct)
         self.modules = list(map(weakref.ref, plan.survey.modules))
         self.fingerprint = _fingerprint(plan.survey.modules)
         self.plan = _with_modules(plan, [])
@@ -105,20 +103,12 @@ class CachedPlan:
 
     def is_for(self, transforms: Transforms) -> bool:
         same_names = isinstance(transforms, dict) and list(transforms) == self.names
-        return same_names and all(map(is_, transforms.values(), self.links))
-
-    def fits(self, tensors: Tensors) -> bool:
-        """True for the usual originals, complete and real. `Plan.check` judges all others."""
-        if tensors.keys() != self.plan.shapes.keys():
+        if not (same_names and all(map(is_, transforms.values(), self.links))):
             return False
-        values = list(map(tensors.get, self.plan.shapes))
-        if not _TENSOR_TYPES.issuperset(map(type, values)) or any(map(_IS_META, values)):
-            return False
-        return list(map(_SHAPE, values)) == list(self.plan.shapes.values())
+        now = _settings(self.distinct)
+        return len(now) == len(self.settings) and all(map(is_, now, self.settings))
 
-    def current(self, transforms: Transforms) -> Plan | None:
-        if not self.is_for(transforms):
-            return None
+    def current(self) -> Plan | None:
         modules: list[Any] = list(map(call, self.modules))
         if None in modules or _fingerprint(modules) != self.fingerprint:
             return None

@@ -1,19 +1,23 @@
 """Deriving many small weights of one shape and one chain as a single stacked operation.
 
-A stack ties its members' gradients together: an unused one would get zeros in place of None, and
-the backward of one would free the graph of all. So weights are stacked only in a sealed tree, where
-every layer runs exactly as part of one forward.
+Left to autograd, a stack would tie its members' gradients together: an unused one would get zeros
+in place of None, and the backward of one would free the graph of all. So the stack keeps a graph of
+its own, behind one node that does neither.
 """
 
 import copy
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from .._base.autocast import without_autocast
 from .._base.protocol import Context, Tensors, Transform
+from .._base.torch_private import versions
 from .chain import Chain
 
 # Beyond these, copying into the stack costs more than the saved operator calls.
@@ -42,14 +46,72 @@ class Stack:
         members = {key: [tensors[each] for each in keys] for key, keys in self.keys.items()}
         if any(len(set(map(_TRAITS, group))) > 1 for group in members.values()):
             return None
-        stacked = {key: torch.stack(group) for key, group in members.items()}
-        weights, state = self.chain.derive(stacked, ctx)
+        job = _Job(self.chain, ctx, members)
+        flat = [tensor for key in job.trained for tensor in members[key]]
+        weights = _Stacked.apply(job, *flat) if flat else _apart(job.derive({}))  # type: ignore[no-untyped-call]
         updates = {
-            key: value.clone()  # Originals should not share storage.
-            for first, values in state.items()
-            for key, value in zip(self.keys[first], values.unbind(), strict=True)
+            key: value  # Copies, since originals should not share storage.
+            for first, values in job.state.items()
+            for key, value in zip(self.keys[first], torch.unbind_copy(values.detach()), strict=True)
         }
-        return dict(zip(self.names, weights.unbind(), strict=True)), updates
+        return dict(zip(self.names, weights, strict=True)), updates
+
+
+class _Job:
+    """One derivation of a stack, from fixed tensors and those under the keys `trained`."""
+
+    def __init__(self, chain: Chain, ctx: Context, members: dict[str, list[Tensor]]) -> None:
+        self.chain, self.ctx, needs = chain, ctx, torch.is_grad_enabled()
+        self.trained = [key for key, group in members.items() if needs and group[0].requires_grad]
+        self.fixed = {k: torch.stack(v) for k, v in members.items() if k not in self.trained}
+        self.state: Tensors = {}
+
+    def stacked(self, flat: Sequence[Tensor]) -> Tensors:
+        count = self.chain.result_shape[0]
+        return {
+            k: torch.stack(flat[i * count : (i + 1) * count]) for i, k in enumerate(self.trained)
+        }
+
+    def derive(self, trained: Tensors) -> Tensor:
+        given = self.fixed | trained
+        device = given[self.chain.inputs[0]].device.type
+        weights, self.state = without_autocast(device, lambda: self.chain.derive(given, self.ctx))
+        return weights
+
+
+def _apart(weights: Tensor) -> tuple[Tensor, ...]:
+    return weights.detach().unbind()
+
+
+class _Stacked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, job: _Job, *flat: Tensor) -> tuple[Tensor, ...]:
+        leaves = {key: stack.requires_grad_() for key, stack in job.stacked(flat).items()}
+        with torch.enable_grad():
+            weights = job.derive(leaves)
+        ctx.job, ctx.leaves, ctx.weights = job, leaves, weights
+        ctx.flat, ctx.versions = flat, versions(flat)
+        ctx.set_materialize_grads(False)
+        return _apart(weights)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        leaves, weights, is_nested = ctx.leaves, ctx.weights, torch.is_grad_enabled()
+        if is_nested:  # This backward will itself be differentiated.
+            if versions(ctx.flat) != ctx.versions:
+                raise RuntimeError(
+                    f"The originals of {ctx.job.chain.name!r} and its like are needed for the "
+                    "gradient, but have been modified by an inplace operation since the forward."
+                )
+            leaves = ctx.job.stacked(ctx.flat)
+            weights = ctx.job.derive(leaves)
+        pull = torch.stack([torch.zeros_like(weights[0]) if g is None else g for g in gradients])
+        found = torch.autograd.grad(
+            weights, list(leaves.values()), pull, True, is_nested, allow_unused=True
+        )
+        members = [[None] * len(gradients) if each is None else each.unbind() for each in found]
+        pairs = (pair for group in members for pair in zip(gradients, group, strict=True))
+        return None, *[None if given is None else gradient for given, gradient in pairs]
 
 
 def find_stacks(chains: dict[str, Chain]) -> list[Stack]:
@@ -57,8 +119,9 @@ def find_stacks(chains: dict[str, Chain]) -> list[Stack]:
     groups: dict[Hashable, list[Chain]] = {}
     for chain in chains.values():
         links = [link.transform for link in chain.links]
-        # A matrix with a known layout is its layer's own, and so is certain to be used.
         if not (links and len(chain.shape) == 2 and chain.layout.known):
+            continue
+        if chain.shared or chain.upstream or chain.sources:
             continue
         if math.prod(chain.shape) <= _MOST_ENTRIES and all(link.stackable for link in links):
             groups.setdefault((chain.shape, chain.layout, *map(_settings, links)), []).append(chain)

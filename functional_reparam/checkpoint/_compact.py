@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base.dicts import Transforms
 from .._base.protocol import Transform
 from .._base.tensors import pieces
-from .._weights.chain import key_of
+from .._weights.keys import key_of
 from .._weights.plan import links_of
 from ._entries import PIECE
 from ._memory import Block

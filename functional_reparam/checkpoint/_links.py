@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import sys
+from collections.abc import Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -36,6 +37,21 @@ class LinkEncoder(Encoder):
     """Describes transforms."""
 
     root = "transforms"
+
+    def __init__(self, custom: dict[str, Any]) -> None:
+        super().__init__(custom)
+        self._held: dict[int, list[tuple[nn.Module, dict[str, Any]]]] = {}
+
+    def _parameter(self, module: nn.Module, tensor: Tensor | None) -> dict[str, Any] | None:
+        """A placeholder. Those of a Parameter that several modules hold get one number."""
+        form = _placeholder(tensor)
+        if form is not None:
+            uses = self._held.setdefault(id(tensor), [])
+            uses.append((module, form))
+            if any(other is not module for other, _ in uses):
+                for _, each in uses:
+                    each["tie"] = list(self._held).index(id(tensor))
+        return form
 
     def instance(self, value: Any, path: Path) -> dict[str, Any]:
         if isinstance(value, _ADAPTED):
@@ -107,7 +123,7 @@ class LinkEncoder(Encoder):
             "type": "layer" if stock else "module",
             "name": cls.__name__ if stock else self.register(cls, path),
             "attributes": self.named(attributes, path),
-            "parameters": [[key, _placeholder(each)] for key, each in state[PARAMETERS].items()],
+            "parameters": [[k, self._parameter(module, t)] for k, t in state[PARAMETERS].items()],
             "buffers": [[key, _placeholder(each)] for key, each in state[BUFFERS].items()],
             "children": [[k, self.encode(v, (*path, k))] for k, v in state[CHILDREN].items()],
         }
@@ -138,6 +154,10 @@ def _is_plain_class(cls: Any) -> bool:
 
 class LinkDecoder(Decoder):
     """Undoes `LinkEncoder`."""
+
+    def __init__(self, custom: Mapping[str, Any]) -> None:
+        super().__init__(custom)
+        self._tied: dict[Any, nn.Parameter] = {}
 
     def other(self, kind: str, node: dict[str, Any], depth: int) -> Any:
         match kind:
@@ -178,7 +198,9 @@ class LinkDecoder(Decoder):
         state = vars(module)
         state.update(self.named(node["attributes"], depth) | state)
         for key, form in node["parameters"]:
-            state[PARAMETERS][key] = form and nn.Parameter(_hollow(form), form["requires_grad"])
+            made = form and nn.Parameter(_hollow(form), form["requires_grad"])
+            is_tied = form and "tie" in form
+            state[PARAMETERS][key] = self._tied.setdefault(form["tie"], made) if is_tied else made
         for key, form in node["buffers"]:
             state[BUFFERS][key] = form and _hollow(form)
         for key, child in node["children"]:

@@ -1,6 +1,7 @@
 """Pruning as pure functions: scores, a pattern, a distribution and a schedule, chosen freely."""
 
 from ._erk import erk
+from ._hard_concrete import HardConcrete
 from ._masks import masks
 from ._patterns import Block, Channel, NofM
 from ._regrow import regrow
@@ -14,6 +15,7 @@ from ._wanda import wanda_scores
 __all__ = [
     "Block",
     "Channel",
+    "HardConcrete",
     "NofM",
     "TopK",
     "cosine_schedule",

@@ -2,18 +2,19 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from .._base.dicts import Originals, Transforms
-from .._base.errors import describe, listing
+from .._base.errors import listing
 from .._base.globs import Patterns
 from . import _pools as pools
 from ._amounts import Amount, Number, amounts
-from ._patterns import Block, Channel, NofM
-from ._ranking import Ranking, count_true, rank
+from ._patterns import Block, Channel, NofM, require_pattern
+from ._ranking import Ranking, by_member, count_true, rank
 from ._targets import Target, Targets, anywhere
 
 
@@ -46,7 +47,7 @@ def masks(
             mapping gives one for each tensor that it names, and leaves the others alone.
         count: The same as a number of entries, in place of `sparsity`.
         scores: By tensor name, a real tensor of the weight's shape. Higher is kept, and signs
-            count. The default is the derived weights' magnitudes.
+            count. The default is the derived weights' magnitudes, before any `Quantize`.
         pattern: None for single entries. `NofM` needs no amount. `Block` and `Channel` come as
             near to the amount as whole groups can.
         over: Where entries compete and the amount is met: in each `"tensor"`, in all tensors
@@ -70,10 +71,17 @@ def masks(
     chosen = [target for target in targets.chosen if target.name in goals]
     given = None if scores is None else targets.scores(scores, "scores", chosen)
     result = {}
-    for pool in [chosen] if over == "global" and not isinstance(pattern, NofM) else zip(chosen):
+    together = over == "global" and not isinstance(pattern, NofM)
+    for pool in [chosen] if together else [[target] for target in chosen]:
         rankings = [rank(target, given) for target in pool]
-        kept = _prune(list(pool), rankings, goals[pool[0].name], pattern, over)
-        result.update({target.key: mask for target, mask in zip(pool, kept, strict=True)})
+        solve = partial(_prune, amount=goals[pool[0].name], pattern=pattern, over=over)
+        for target, mask in zip(pool, by_member(solve, pool, together, rankings), strict=True):
+            if target.key in result:
+                raise ValueError(
+                    f"{target.name!r} shares the mask {target.key!r} with another tensor, and each "
+                    "would set it differently. Name one of them in only=."
+                )
+            result[target.key] = mask
     _warn_if_empty({target.name: result[target.key] for target in chosen})
     return result
 
@@ -81,11 +89,7 @@ def masks(
 def _check_choices(sparsity: Any, count: Any, pattern: Any, over: Any) -> None:
     if over not in ("tensor", "global", "output"):
         raise ValueError(f"over must be 'tensor', 'global' or 'output', not {over!r}.")
-    if pattern is not None and not isinstance(pattern, (NofM, Block, Channel)):
-        raise TypeError(
-            "pattern must be None or a pattern such as fr.prune.NofM(2, 4), Block((4, 4)) or "
-            f"Channel(), not {describe(pattern)}."
-        )
+    require_pattern(pattern)
     if sparsity is not None and count is not None:
         raise ValueError("sparsity and count say the same in two ways. Pass one of them.")
     if sparsity is None and count is None and not isinstance(pattern, NofM):

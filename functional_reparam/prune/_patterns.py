@@ -8,9 +8,9 @@ from typing import Literal
 
 from torch import Tensor
 
-from .._base.errors import require_count
-from .._base.rows import from_rows, known_layout, to_rows, transposed
-from ._targets import Target
+from .._base.errors import describe, require_count
+from .._base.layout import Layout
+from .._base.rows import from_rows, known_layout, rows_shape, to_rows, transposed
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,15 @@ class Channel:
         _require_norm(self)
 
 
+def require_pattern(pattern: object) -> None:
+    """Refuse a `pattern=` that is none."""
+    if pattern is not None and not isinstance(pattern, (NofM, Block, Channel)):
+        raise TypeError(
+            "pattern must be None or a pattern such as fr.prune.NofM(2, 4), Block((4, 4)) or "
+            f"Channel(), not {describe(pattern)}."
+        )
+
+
 def _require_norm(pattern: Block | Channel) -> None:
     norm: object = pattern.norm
     if isinstance(norm, bool) or not isinstance(norm, Real) or math.isnan(norm):
@@ -109,31 +118,32 @@ class Grouping:
     """A tensor cut into equal groups.
 
     Attributes:
-        split: From the tensor's shape to (*grid of groups, entries of a group).
+        grid: The shape in which the groups lie.
+        split: From the tensor's shape to (*grid, entries of a group).
         join: The way back.
     """
 
+    grid: tuple[int, ...]
     split: Callable[[Tensor], Tensor]
     join: Callable[[Tensor], Tensor]
 
 
-def grouping(pattern: Block | Channel, target: Target) -> Grouping:
-    """How a pattern cuts a target."""
-    shape = target.chain.shape
+def grouping(
+    pattern: Block | Channel, name: str, shape: tuple[int, ...], layout: Layout
+) -> Grouping:
+    """How a pattern cuts a tensor."""
     if isinstance(pattern, Block):
         block = pattern.shape + (1,) * (len(shape) - len(pattern.shape))
         if len(block) > len(shape) or any(a % b for a, b in zip(shape, block, strict=True)):
             raise ValueError(
-                f"Blocks of {pattern.shape} do not divide {target.name!r}, of shape {shape}. "
+                f"Blocks of {pattern.shape} do not divide {name!r}, of shape {shape}. "
                 "Choose another block, or leave this tensor out."
             )
         return _blocks(shape, block)
     if isinstance(pattern.dim, str):
-        return _channels(target, pattern.dim)
+        return _channels(name, shape, layout, pattern.dim)
     if not -len(shape) <= pattern.dim < len(shape):
-        raise ValueError(
-            f"{target.name!r}, of shape {shape}, has no dimension {pattern.dim} for Channel."
-        )
+        raise ValueError(f"{name!r}, of shape {shape}, has no dimension {pattern.dim} for Channel.")
     dim = pattern.dim % len(shape)
     return _blocks(shape, (*shape[:dim], 1, *shape[dim + 1 :]))
 
@@ -144,15 +154,17 @@ def _blocks(shape: tuple[int, ...], block: tuple[int, ...]) -> Grouping:
     inner = tuple(range(1, len(paired), 2))
     last = tuple(range(len(shape), len(paired)))
     return Grouping(
+        tuple(grid),
         lambda x: x.reshape(paired).movedim(inner, last).reshape(*grid, math.prod(block)),
         lambda x: x.reshape(*grid, *block).movedim(last, inner).reshape(shape),
     )
 
 
-def _channels(target: Target, side: str) -> Grouping:
-    chain = target.chain
-    layout = known_layout(target.name, chain.shape, chain.layout, f"Channel(dim={side!r})")
+def _channels(name: str, shape: tuple[int, ...], layout: Layout, side: str) -> Grouping:
+    layout = known_layout(name, shape, layout, f"Channel(dim={side!r})")
     layout = transposed(layout) if side == "in" else layout
     return Grouping(
-        lambda x: to_rows(x, layout), lambda x: from_rows(x, chain.shape, layout).contiguous()
+        rows_shape(shape, layout)[:1],
+        lambda x: to_rows(x, layout),
+        lambda x: from_rows(x, shape, layout).contiguous(),
     )

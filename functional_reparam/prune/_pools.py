@@ -58,7 +58,7 @@ def structured(
     pool: list[Target], rankings: list[Ranking], amount: Amount, pattern: Block | Channel, over: str
 ) -> list[Tensor]:
     """Whole groups, ranked by the norm of the scores that they have left."""
-    cuts = [grouping(pattern, target) for target in pool]
+    cuts = [grouping(pattern, t.name, t.chain.shape, t.chain.layout) for t in pool]
     norms, counts, widths = [], [], []
     for cut, ranking in zip(cuts, rankings, strict=True):
         scores = cut.split(torch.where(ranking.alive, ranking.values(), 0))

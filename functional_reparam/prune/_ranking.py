@@ -1,7 +1,8 @@
 """One tensor's scores, beside the entries that are still in the running."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,11 @@ class Ranking:
     def values(self, dtype: torch.dtype | None = None) -> Tensor:
         """The scores."""
         return (self.source.abs() if self.absolute else self.source).to(dtype or self.dtype)
+
+    def members(self, count: int) -> list["Ranking"]:
+        """One ranking for each weight of a stack with `count` leading dimensions."""
+        source, alive = (x.flatten(0, count - 1).unbind() for x in (self.source, self.alive))
+        return [Ranking(*pair, self.absolute) for pair in zip(source, alive, strict=True)]
 
     def pieces(self) -> Iterator["Ranking"]:
         """Flat parts, in the order of the entries."""
@@ -81,3 +87,26 @@ def refuse_nan(ranking: Ranking, label: str) -> None:
             f"{label} holds NaN, which cannot be ranked. Look for a diverged run or a bad batch, "
             "or decide its rank by passing scores that went through nan_to_num()."
         )
+
+
+def by_member(
+    solve: Callable[..., list[Tensor]], pool: list[Target], together: bool, *columns: list[Ranking]
+) -> list[Tensor]:
+    """Return `solve(pool, *columns)`, with each member of a stack as a target of its own.
+
+    The members compete only if `together`. Each of `columns` has one ranking for each target.
+    """
+    if not any(target.chain.layout.batch_dims for target in pool):
+        return solve(pool, *columns)
+    rows: list[list[tuple[Any, ...]]] = []
+    for target, *rankings in zip(pool, *columns, strict=True):
+        count = target.chain.layout.batch_dims
+        split = [ranking.members(count) if count else [ranking] for ranking in rankings]
+        rows.append([(target.member(), *member) for member in zip(*split, strict=True)])
+    flat = [member for row in rows for member in row]
+    pools = [flat] if together else [[member] for member in flat]
+    masks = iter([mask for each in pools for mask in solve(*map(list, zip(*each, strict=True)))])
+    return [
+        torch.stack([next(masks) for _ in row]).reshape(target.chain.shape)
+        for target, row in zip(pool, rows, strict=True)
+    ]

@@ -13,7 +13,7 @@ from .._base.errors import describe, listing, require_generator
 from .._base.globs import Patterns
 from .._base.protocol import Context, Tensors
 from .._base.tensors import widen
-from ._calibration import derived_weights, each, network
+from ._calibration import derived_weights, each, network, unrounded
 from ._targets import Targets
 
 Loss: TypeAlias = Callable[[Callable[..., Any], Any], Tensor]
@@ -86,7 +86,8 @@ def gradient_scores(
         transforms: Its transforms.
         batches: Whatever `loss` takes, one after the other.
         loss: `loss(net, batch)` returns a scalar. `net` takes the module's own arguments.
-        training: The mode of all submodules. None follows the module.
+        training: The mode of all submodules. None follows `module`, so beside a net from
+            `as_module` pass `net.training`.
         only: Names or globs of the tensors to score. None is all that have a `Mask`.
         progress: Show a progress bar.
 
@@ -132,7 +133,7 @@ def taylor_scores(
     gradients = _gradients(targets, weights, each(batches, "Taylor", progress), loss, training)
     return {
         target.name: (
-            weights[target.chain.name].conj() * gradients.pop(target.chain.name)
+            unrounded(target, weights).conj() * gradients.pop(target.chain.name)
         ).real.abs()
         for target in targets.chosen
     }

@@ -1,22 +1,22 @@
 """The tensors that carry a `Mask`, and reading their masks, weights and scores."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .._base import torch_private as private
-from .._base.autocast import without_autocast
 from .._base.dicts import Originals, Transforms
 from .._base.errors import describe, listing, suggest
 from .._base.globs import Patterns, as_patterns, matches
+from .._base.layout import member_of
 from .._base.protocol import Tensors
 from .._base.tensors import leaf_like, refuse_differentiated
 from .._weights.chain import Chain
 from .._weights.plan import Plan, bind
-from ..transforms import Mask
+from ..transforms import Mask, Quantize
 
 _Value = TypeVar("_Value")
 
@@ -89,22 +89,38 @@ class Target:
         return alive
 
     def weight(self) -> Tensor:
-        """The derived eval-mode weight."""
-        own = {key: whole(self.tensors[key]) for key in self.chain.fields}
-        device = own[self.key].device.type
-        return without_autocast(device, lambda: self.chain.derive(own, self.chain.context())[0])
+        """The derived eval-mode weight before any rounding, which would make most scores equal."""
+        chain, links = self.chain, [link.transform for link in self.chain.links]
+        if self.is_rounded:
+            chain = chain.with_links(
+                [t for t in links if not isinstance(t, Quantize)], self.tensors
+            )
+        return chain.weight({key: whole(self.tensors[key]) for key in chain.needs()})
+
+    @property
+    def is_rounded(self) -> bool:
+        return any(isinstance(link.transform, Quantize) for link in self.chain.links)
+
+    def member(self) -> "Target":
+        """This target with the shape and layout of one weight of its stack."""
+        shape, layout = member_of(self.chain.shape, self.chain.layout)
+        return replace(self, chain=Chain(self.chain.name, shape, layout, ()))
 
     def weight_where_alive(self) -> Tensor:
         """Like `weight` with anything in the pruned entries, which often needs no copy."""
         plain = all(type(link.transform) is Mask for link in self.chain.links)
-        if plain and all(self.tensors[key].dtype == torch.bool for key in self.keys):
+        if (
+            plain
+            and not self.chain.upstream
+            and all(self.tensors[key].dtype == torch.bool for key in self.keys)
+        ):
             return whole(self.tensors[self.chain.name])
         return self.weight()
 
 
 def target_of(plan: Plan, tensors: Tensors, name: str) -> Target | None:
     """The target for a tensor's first name, or None if it has no `Mask`."""
-    links = plan.chains[name].links if name in plan.chains else []
+    links = plan.ordered[name].links if name in plan.ordered else []
     run: list[int] = []
     for position, link in enumerate(links):
         if isinstance(link.transform, Mask):
@@ -112,7 +128,9 @@ def target_of(plan: Plan, tensors: Tensors, name: str) -> Target | None:
     if not run:
         return None
     keys = [links[position].keys["mask"] for position in run]
-    return Target(plan.given[name], plan.chains[name], keys, run[0], tensors)
+    if any(key in plan.nested for key in keys):  # Such a mask is derived, and cannot be set.
+        return None
+    return Target(plan.given[name], plan.ordered[name], keys, run[0], tensors)
 
 
 class Targets:
@@ -133,7 +151,8 @@ class Targets:
         only: Patterns | None = None,
     ) -> None:
         self.plan, self.tensors = bind(module, originals, transforms)
-        found = {name: target_of(self.plan, self.tensors, name) for name in self.plan.survey.slots}
+        names = [*self.plan.survey.slots, *self.plan.nested]
+        found = {name: target_of(self.plan, self.tensors, name) for name in names}
         self.masked = {name: target for name, target in found.items() if target is not None}
         if not self.masked:
             named = f" Only {listing(self.plan.given.values())} have transforms." * bool(transforms)
@@ -151,6 +170,7 @@ class Targets:
             if pattern in aliases:
                 self._find(pattern, "only")
             found = {slot.name for alias, slot in aliases.items() if matches(alias, [pattern])}
+            found |= {key for key in self.plan.nested if matches(key, [pattern])}
             if not found & self.masked.keys():
                 names = [target.name for target in self.masked.values()]
                 raise ValueError(
@@ -169,7 +189,7 @@ class Targets:
                     f"{source} names {name!r}, which is a mask's key. Use the tensor's name, "
                     f"{target.name!r}."
                 )
-        first = self.plan.survey.find(name, source).name
+        first = self.plan.find(name, source)
         if first not in self.masked:
             raise ValueError(
                 f"{source} names {name!r}, which has no Mask in transforms. Leave it out, or give "

@@ -1,5 +1,6 @@
 """Masks as values: reading, measuring, comparing and shuffling them, and rewinding under them."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, Literal, overload
 
@@ -8,12 +9,17 @@ from torch import Tensor, nn
 
 from .._base.dicts import Originals, OriginalsT, Transforms, flatten, replaced
 from .._base.errors import describe, listing
-from .._weights.plan import Plan
+from .._base.protocol import Tensors
+from .._weights.chain import Chain
+from .._weights.members import on_members
+from .._weights.plan import Plan, bind
 from ..transforms import Mask
+from ._hard_concrete import HardConcrete
 from ._radix import prune_together
 from ._ranking import Ranking, count_true
 from ._scores import uniform
-from ._targets import Targets, renewed, require_over, whole
+from ._targets import Targets, renewed, require_over, target_of, whole
+from ._top_k import TopK
 
 Masks = Mapping[str, Tensor]
 
@@ -23,12 +29,40 @@ def current_masks(
 ) -> dict[str, Tensor]:
     """Return the present masks as `masks` would: bool, by key, and without the other buffers.
 
+    What a `TopK` or `HardConcrete` keeps in eval mode counts too. A tensor with such a link and no
+    `Mask` appears under the key that a `Mask` would have, `<tensor>_mask`.
+
     Examples:
         >>> layer, transforms = nn.BatchNorm1d(2), {"weight": fr.Mask()}
         >>> fr.prune.current_masks(layer, fr.init(layer, transforms), transforms)
         {'weight_mask': tensor([True, True])}
     """
-    return {target.key: target.alive() for target in Targets(module, originals, transforms).chosen}
+    plan, tensors = bind(module, originals, transforms)
+    found = {}
+    for name in (*plan.survey.slots, *plan.nested):
+        target = target_of(plan, tensors, name)
+        masks = [] if target is None else [target.alive()]
+        masks += _learned_masks(plan.ordered[name], tensors) if name in plan.ordered else []
+        if masks:
+            key = f"{name}_mask" if target is None else target.key
+            found[key] = functools.reduce(torch.logical_and, masks)
+    if not found:
+        Targets(module, originals, transforms)  # It says that there is nothing to prune.
+    return found
+
+
+def _learned_masks(chain: Chain, tensors: Tensors) -> list[Tensor]:
+    masks = []
+    for position, link in enumerate(chain.links):
+        if isinstance(link.transform, (TopK, HardConcrete)):
+            stored = {key: whole(tensors[key]) for key in chain.needs()}
+            arguments = (
+                chain.weight(stored, position),
+                link.own(chain.given(stored)),
+                chain.context(),
+            )
+            masks.append(on_members(link.runs, link.transform.kept, *arguments))
+    return masks
 
 
 def _checked(masks: Masks, label: str) -> dict[str, Tensor]:
@@ -173,7 +207,7 @@ def rewind(
     now, then = flatten(originals), flatten(snapshot)
     _require_alike(now, then, ("originals", "snapshot"))
     links = [
-        link for chain in Plan(module, transforms, now).chains.values() for link in chain.links
+        link for chain in Plan(module, transforms, now).ordered.values() for link in chain.links
     ]
     keys = [link.keys["mask"] for link in links if isinstance(link.transform, Mask)]
     missing = [key for key in keys if key not in now]

@@ -19,7 +19,7 @@ from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import squared
 from .._call.watching import Product, Use, Watcher
-from ._calibration import derived_weights, each, network
+from ._calibration import derived_weights, each, network, unrounded
 from ._targets import Target, Targets, anywhere
 
 _ROWWISE = {(functional.linear, (0, 1)), (torch.addmm, (0, 2))}
@@ -79,7 +79,7 @@ def wanda_scores(
             "embedding lookup. Add batches that reach it, or leave it out with only=."
         )
     _fill_idle_experts(targets.chosen, sums)
-    return {name: weight.abs() * sums.pop(name).sqrt() for name, weight in chosen.items()}
+    return {t.name: unrounded(t, weights).abs() * sums.pop(t.name).sqrt() for t in targets.chosen}
 
 
 def _fill_idle_experts(targets: list[Target], sums: Tensors) -> None:

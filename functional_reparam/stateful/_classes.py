@@ -6,12 +6,14 @@ They keep their base's name and signatures, which trainers and transformers insp
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._base.protocol import Memo
 from .._base.torch_private import (
     RNN_NAMES,
     RNN_REFRESH,
@@ -19,14 +21,20 @@ from .._base.torch_private import (
     RNN_WEIGHTS,
     asked_by_bookkeeper,
     break_graph,
+    is_eager_autograd,
 )
+from .._call.kernels import with_composable_kernels
 from .._modules.layers import is_stock
+from .._modules.operations import operation_of
 from .._modules.unsupported import PART
-from .._weights.factored import Deferred
-from ._calls import Calls, Frame, Part, close_frame, in_call, lost_write, open_frame
+from .._weights.acting import run_layer
+from .._weights.derive import Value
+from .._weights.unbuilt import Unbuilt
+from ._frames import Calls, Frame, Part, close_frame, in_call, lost_write, open_frame
 from ._reads import read
+from ._records import as_record, from_record
+from ._sites import Site
 from ._storage import METHODS
-from ._weights import Site, Value
 
 # Where a module's own `forward` attribute moves, as it would hide the class's.
 OWN_FORWARD = "_reparam_forward"
@@ -36,12 +44,29 @@ _NEEDS_A_CALL = (
 )
 
 
-def convert(module: nn.Module, part: Part, varies: bool, borrows: bool) -> None:
-    """Give a module of the copied tree its subclass.
+@dataclass(frozen=True)
+class Recipe:
+    """What a subclass adds to its base. Pickles hold these values in this order.
 
-    `varies` makes each of its methods a call. `borrows` says that it reads a weight whose
-    originals are stored outside it.
+    Attributes:
+        attributes: The names that become properties.
+        is_root: Whether it gains the root's methods.
+        varies: Whether each of its methods is a call.
+        borrows: Whether it reads a weight whose originals are stored outside it.
+        acts: Whether its forward runs links on its input.
+        has_own_forward: Whether the instance had a `forward` attribute.
     """
+
+    attributes: tuple[str, ...]
+    is_root: bool
+    varies: bool
+    borrows: bool
+    acts: bool
+    has_own_forward: bool
+
+
+def convert(module: nn.Module, part: Part, varies: bool, borrows: bool) -> None:
+    """Give a module of the copied tree its subclass."""
     state = vars(module)
     has_own_forward = "forward" in state
     if has_own_forward:
@@ -49,25 +74,22 @@ def convert(module: nn.Module, part: Part, varies: bool, borrows: bool) -> None:
     if part.sites and isinstance(module, nn.RNNBase):
         state[RNN_WEIGHTS] = state[RNN_WEIGHT_REFS] = []
     state[PART] = part
-    factored = any(site.weight.factored for site in part.sites.values())
-    recipe = (tuple(part.sites), part.is_root, varies, borrows, factored, has_own_forward)
-    module.__class__ = _subclass(type(module), *recipe)  # type: ignore[arg-type]
+    acts = any(site.weight.acting for site in part.sites.values())
+    recipe = Recipe(tuple(part.sites), part.is_root, varies, borrows, acts, has_own_forward)
+    module.__class__ = _subclass(type(module), recipe)  # type: ignore[arg-type]
 
 
 @functools.cache
-def _subclass(base: Any, *recipe: Any) -> Any:
-    attributes, is_root, varies, borrows, factored, has_own_forward = recipe
-
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (base, *recipe), self.__getstate__()
-
+def _subclass(base: Any, recipe: Recipe) -> Any:
+    attributes = recipe.attributes
     body: dict[str, Any] = {name: _property(base, name) for name in attributes}
     body |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    body |= {"__doc__": base.__doc__, "__reduce_ex__": reduce, PART: None}
-    if varies:
+    body |= {"__doc__": base.__doc__, PART: None} | _pickling(base, recipe)
+    if recipe.varies:
         body |= {name: _as_call(method, name, method) for name, method in _methods(base).items()}
-    if has_own_forward or base.forward is not nn.Module.forward:
-        forward = _own_forward if has_own_forward else _factored if factored else base.forward
+    if recipe.has_own_forward or base.forward is not nn.Module.forward:
+        forward = _acting(base) if recipe.acts else base.forward
+        forward = _own_forward if recipe.has_own_forward else forward
         body["forward"] = _as_call(forward, "forward", base.forward)
     if attributes:
         body |= {name: _guarded(base, name) for name in ("register_parameter", "register_buffer")}
@@ -75,15 +97,31 @@ def _subclass(base: Any, *recipe: Any) -> Any:
         body |= _UNCACHED_RNN
     if hasattr(base, "__deepcopy__"):
         body["__deepcopy__"] = _checked_deepcopy(base)
-    if borrows:
+    if recipe.borrows:
         body["parameters"] = _with_borrowed(base)
-    if is_root:
+    if recipe.is_root:
         body |= METHODS
     return type(base)(base.__name__, (base,), body)
 
 
+def _pickling(base: Any, recipe: Recipe) -> dict[str, Any]:
+    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        state = dict(self.__getstate__())
+        if PART in state:
+            state[PART] = as_record(state[PART])
+        return _blank, (base, *astuple(recipe)), state
+
+    def restore(self: nn.Module, state: dict[str, Any]) -> None:
+        part = {PART: from_record(state[PART])} if PART in state else {}
+        base.__setstate__(self, state | part)
+        if recipe.attributes and isinstance(self, nn.RNNBase):  # Its `__getstate__` deletes this.
+            vars(self)[RNN_WEIGHT_REFS] = []
+
+    return {"__reduce_ex__": reduce, "__setstate__": restore}
+
+
 def _blank(base: type, *recipe: Any) -> Any:
-    return object.__new__(_subclass(base, *recipe))
+    return object.__new__(_subclass(base, Recipe(*recipe)))
 
 
 def _methods(base: type) -> dict[str, FunctionType]:
@@ -112,7 +150,9 @@ def _as_call(function: Callable[..., Any], name: str, model: Callable[..., Any])
             if part.is_root and not any([s.is_sharded(m) for m, s in unique]):  # noqa: C419
                 # A graph cannot remember a draw from inside a checkpoint, so all come first.
                 try:
-                    calls.traced = _derive_once(unique)
+                    calls.traced = {}
+                    for reader, site in unique:
+                        _traced(calls.traced, site, reader)
                     return function(self, *args, **kwargs)
                 finally:
                     calls.traced = None
@@ -120,6 +160,10 @@ def _as_call(function: Callable[..., Any], name: str, model: Callable[..., Any])
         frame = Frame()
         try:
             open_frame(frame, part, self, name)
+            if frame.starts_call and not is_eager_autograd():
+                return with_composable_kernels(
+                    self.modules(), lambda a, k: function(self, *a, **k), args, kwargs
+                )
             return function(self, *args, **kwargs)
         finally:
             frame.is_open = False
@@ -139,12 +183,11 @@ def _unique(module: nn.Module, calls: Calls) -> list[tuple[nn.Module, Site]]:
     return found
 
 
-def _derive_once(sites: list[tuple[nn.Module, Site]]) -> dict[str, Value]:
-    values = {}
-    for reader, site in sites:
-        if site.weight.chain.name not in values:
-            values[site.weight.chain.name] = site.advance(reader)
-    return values
+def _traced(values: Memo, site: Site, reader: nn.Module) -> Value:
+    key = (site.weight.chain.name,)
+    if key not in values:
+        values[key] = site.advance(reader, site.tensors(reader), values)
+    return values[key]  # type: ignore[no-any-return]
 
 
 def _value(module: nn.Module, attribute: str) -> Value:
@@ -156,7 +199,7 @@ def _value(module: nn.Module, attribute: str) -> Value:
         if not site.is_unique(module):
             return site.weight.derive(site.tensors(module), site.training(module))[0]
         if part.calls.traced is not None:
-            return part.calls.traced[site.weight.chain.name]  # type: ignore[no-any-return]
+            return _traced(part.calls.traced, site, module)
     return read(part.calls, site, module)
 
 
@@ -173,7 +216,7 @@ def _property(base: Any, attribute: str) -> property:
             return stored
         try:
             value = _value(self, attribute)
-            return value() if isinstance(value, Deferred) else value
+            return value() if isinstance(value, Unbuilt) else value
         except AttributeError as error:
             # Python would fall back on __getattr__, and find the underived tensor.
             raise RuntimeError(f"Deriving {site.weight.chain.name!r} failed: {error}") from error
@@ -212,7 +255,7 @@ def _guarded(base: Any, name: str) -> Callable[..., None]:
             weight = site.weight
             if _is_tied_again(self, attribute, value):
                 return
-            if site.store is not None or weight.attributes.get(weight.chain.name) != attribute:
+            if site.stores.get(weight.chain.name) != (None, attribute):
                 raise RuntimeError(_cannot_set(self, attribute))
             if weight.is_buffer and weight.chain.links and in_call(part.calls):
                 raise RuntimeError(lost_write(weight.chain.name))
@@ -230,10 +273,7 @@ def _with_borrowed(base: Any) -> Callable[..., Iterator[nn.Parameter]]:
         for reader in self.modules() if recurse else ():
             part = getattr(reader, PART, None)
             for site in part.sites.values() if part is not None else ():
-                stored = [site.stored(reader, key) for key in site.weight.attributes]
-                found |= {
-                    id(tensor): tensor for tensor in stored if isinstance(tensor, nn.Parameter)
-                }
+                found |= {id(t): t for t in site.originals(reader) if isinstance(t, nn.Parameter)}
         return iter(found.values())
 
     return parameters
@@ -256,11 +296,14 @@ def _own_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(self, OWN_FORWARD)(*args, **kwargs)
 
 
-def _factored(self: Any, /, *args: Tensor, **kwargs: Tensor) -> Any:
-    (input,) = [*args, *kwargs.values()]  # Linear and Conv1D name it differently.
-    weight: Any = _value(self, "weight")
-    last = weight.chain.links[-1].transform
-    return last.linear(weight.x, weight.own, weight.ctx, input, self.bias)
+def _acting(base: type) -> Callable[..., Tensor]:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+        weight, operation = _value(self, "weight"), operation_of(self, base)
+        if operation is None:  # Its settings have changed since.
+            return base.forward(self, *args, **kwargs)  # type: ignore[attr-defined, no-any-return]
+        return run_layer(weight, operation, getattr(self, "bias", None), *args, *kwargs.values())
+
+    return forward
 
 
 def _ignore(*args: object) -> None:

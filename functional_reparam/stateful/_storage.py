@@ -1,8 +1,7 @@
 """The originals as parameters and buffers: taking them in, handing them back, and loading them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +25,7 @@ from .._weights.plan import Plan
 LEDGER = "_reparam_ledger"
 
 
-@dataclass
-class Ledger:
+class RootLedger(TypedDict):
     """What the root knows about its originals.
 
     Attributes:
@@ -36,7 +34,7 @@ class Ledger:
         borrowed: The keys whose memory is still that of the user's module.
     """
 
-    keys: list[str]
+    keys: list[str]  # type: ignore[misc]
     repeats: dict[str, str]
     borrowed: set[str]
 
@@ -114,7 +112,7 @@ def _places(root: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
         for slot in survey.slots.values()
         for name, (index, kind, attribute) in slot.sites.items()
     }
-    keys = getattr(root, LEDGER).keys
+    keys = getattr(root, LEDGER)["keys"]
     keys = [*keys, *_added(survey, set(map(_unwrapped, keys)))]
     return {key: found[_unwrapped(key)] for key in keys if _unwrapped(key) in found}
 
@@ -181,7 +179,7 @@ def load_originals(self: nn.Module, originals: Originals) -> None:
 METHODS = {"originals": originals, "load_originals": load_originals}
 
 
-def keep_ledger(root: nn.Module, ledger: Ledger) -> None:
+def keep_ledger(root: nn.Module, ledger: RootLedger) -> None:
     """Have the root's state dict follow the ledger."""
     vars(root)[LEDGER] = ledger
     root.register_state_dict_post_hook(_after_saving)
@@ -189,7 +187,7 @@ def keep_ledger(root: nn.Module, ledger: Ledger) -> None:
 
 
 def _after_saving(root: nn.Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
-    for key in getattr(root, LEDGER).repeats:
+    for key in getattr(root, LEDGER)["repeats"]:
         state.pop(prefix + key, None)
 
 
@@ -198,18 +196,18 @@ def _before_loading(root: nn.Module, state: dict[str, Any], prefix: str, *rest: 
     places = {key: place for key, place in _places(root).items() if prefix + key in state}
     _refuse_rounded_masks(places, state, prefix)
     _stop_borrowing(ledger, places)
-    for repeat, key in ledger.repeats.items():
+    for repeat, key in ledger["repeats"].items():
         if key in places:
             state.setdefault(prefix + repeat, state[prefix + key])
 
 
-def _stop_borrowing(ledger: Ledger, places: Mapping[str, tuple[dict[str, Any], str]]) -> None:
+def _stop_borrowing(ledger: RootLedger, places: Mapping[str, tuple[dict[str, Any], str]]) -> None:
     """Give tensors that are about to be written their own memory, apart from the user's module."""
-    for key in ledger.borrowed & places.keys():
+    for key in ledger["borrowed"] & places.keys():
         holder, name = places[key]
         if not is_dtensor(holder[name]):
             holder[name].data = holder[name].detach().clone()
-    ledger.borrowed = ledger.borrowed - places.keys()
+    ledger["borrowed"] = ledger["borrowed"] - places.keys()
 
 
 def _refuse_rounded_masks(

@@ -1,13 +1,14 @@
 """Checks of `stackable` and `linear` against the plain `forward`."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from .._base.product import Operation, Product
 from .._base.protocol import Context, Tensors
+from .._weights.acting import composed
 from .._weights.chain import Link
 from ._calculus import Function, Plane, require_vmap_is_loop, stack, with_gradients
 from ._subject import Start, Subject, require, require_all_close, require_close
@@ -19,7 +20,7 @@ def check_stackable(subject: Subject) -> None:
     for dtype in subject.precise_dtypes:
         start = subject.start(dtype)
         for position, link in enumerate(start.chain.links):
-            if link.transform.stackable:
+            if link.transform.stackable and not start.chain.layout.batch_dims:
                 _require_stacks(start, position, link, training=False)
                 _require_stacks(start, position, link, training=True)
 
@@ -69,18 +70,18 @@ class LinearPaths:
 def linear_paths(
     start: Start, batch: tuple[int, ...] = (2, 3), bias: bool = True
 ) -> LinearPaths | None:
-    """None unless the chain ends in a link with `linear`, on a matrix that is no embedding."""
+    """None unless the chain ends in a link that acts, on a matrix that is no embedding."""
     chain = start.chain
     if not chain.links or len(chain.shape) != 2 or chain.layout.lookup:
         return None
     link, ctx = chain.links[-1], chain.context()
-    linear: Callable[..., Tensor] | None = link.transform.linear
-    if linear is None:
+    if chain.layout.batch_dims or not (link.transform.linear or link.transform.on_input):
         return None
 
     def fast(tensors: Tensors) -> Tensor:
         x, _ = chain.derive(tensors, ctx, -1)
-        return linear(x, link.own(tensors), ctx, tensors[_INPUT], tensors.get(_BIAS))
+        product = composed(chain, [link], Product(Operation(chain.layout), x), tensors, ctx)
+        return product(tensors[_INPUT], tensors.get(_BIAS))
 
     def plain(tensors: Tensors) -> Tensor:
         weight, _ = chain.derive(tensors, ctx)

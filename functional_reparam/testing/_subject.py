@@ -83,7 +83,10 @@ class Start:
 
     def train(self, tensors: Tensors) -> tuple[Tensor, Tensors]:
         """The weight in training mode, and the updates."""
-        return self.chain.derive(tensors, self.chain.context(training=True))
+        ctx = self.chain.context(training=True)
+        if not all(link.transform.has_weight(ctx) for link in self.chain.links):
+            ctx = self.chain.context()
+        return self.chain.derive(tensors, ctx)
 
     def keys(self, *excluded: str) -> list[str]:
         """The keys that can have a gradient, but for those with an excluded role."""

@@ -57,7 +57,7 @@ def check_transform(
     | `vmap` | weights, gradients and updates equal a loop's |
     | `compile` | the same under `torch.compile(fullgraph=True)` |
     | `stackable` | a link that promises it gives a stack what it gives each member |
-    | `linear` | a last link's `linear` equals a linear layer on its `forward` |
+    | `linear` | a last link's `on_input` or `linear` equals a linear layer on its `forward` |
 
     Trainable tensors are first moved off their initial values, so that a factor of zeros hides
     nothing. The checks are seeded, and leave the layer and torch's generator as they were.

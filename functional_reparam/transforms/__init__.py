@@ -1,8 +1,11 @@
 """The built-in transforms, one family a file. The package's top level exports them."""
 
 from ._definite import PositiveDefinite, PositiveSemidefinite
+from ._from import From
+from ._gaussian import Gaussian
+from ._ia3 import IA3
 from ._invertible import DeterminantOne, Invertible
-from ._lora import IA3, DoRA, LoRA
+from ._lora import DoRA, LoRA
 from ._low_rank import LowRank
 from ._mask import Dropout, Mask
 from ._norms import Sphere, WeightNorm
@@ -11,6 +14,7 @@ from ._quantize import Quantize
 from ._singular_values import BoundedSingularValues, FixedRank
 from ._spectral_norm import SpectralNorm
 from ._structure import Skew, Symmetric, Triangular
+from ._vera import VeRA
 
 __all__ = [
     "IA3",
@@ -19,6 +23,8 @@ __all__ = [
     "DoRA",
     "Dropout",
     "FixedRank",
+    "From",
+    "Gaussian",
     "Invertible",
     "LoRA",
     "LowRank",
@@ -32,5 +38,6 @@ __all__ = [
     "Sphere",
     "Symmetric",
     "Triangular",
+    "VeRA",
     "WeightNorm",
 ]

@@ -50,6 +50,11 @@ class LowRank(MatrixTransform):
     ) -> tuple[tuple[Tensor, Tensor], Tensors]:
         matrix = self.precise(weight, ctx)
         matrix = matrix.mT if self.is_transposed(ctx) else matrix
+        if "left" in own or "right" in own:  # A shared factor stays, and the other is fitted to it.
+            left, right = (own[k].to(matrix) if k in own else None for k in ("left", "right"))
+            left = matrix @ torch.linalg.pinv(right) if left is None else left
+            right = torch.linalg.pinv(left) @ matrix if right is None else right
+            return (left.to(weight), right.to(weight)), own
         u, values, vh = torch.linalg.svd(matrix, full_matrices=False)
         # A pair of zero factors would have no gradient, so the right one keeps a usable size.
         scales = torch.where(values > rounding(values, weight.dtype), values, largest(values))

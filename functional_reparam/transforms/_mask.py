@@ -32,6 +32,8 @@ class Mask(Transform):
     real: bool = field(default=False, kw_only=True)
 
     stackable = True
+    _entrywise = True
+    _mask_field = "mask"
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         return {"mask": Field(ctx.shape, "fixed")}
@@ -111,6 +113,8 @@ class Dropout(Transform):
     """
 
     p: float
+
+    _entrywise = True
 
     def __post_init__(self) -> None:
         if isinstance(self.p, bool) or not isinstance(self.p, (int, float)) or not 0 <= self.p <= 1:

@@ -36,6 +36,10 @@ class WeightNorm(Transform):
 
     stackable = True
 
+    @property
+    def _needs_outputs(self) -> bool:
+        return self.dim == "out"
+
     def __post_init__(self) -> None:
         require_dim(self, whole=True)
 
@@ -94,6 +98,10 @@ class Sphere(Transform):
     radius: float = field(default=1.0, kw_only=True)
 
     stackable = True
+
+    @property
+    def _needs_outputs(self) -> bool:
+        return self.dim == "out"
 
     def __post_init__(self) -> None:
         require_dim(self, whole=True)

@@ -105,6 +105,10 @@ class Quantize(Transform):
         return _straight_through(x, self._join(grid, ctx).to(x.dtype))
 
     @property
+    def _needs_outputs(self) -> bool:
+        return self.per != "tensor"
+
+    @property
     def _steps(self) -> int:
         """The steps from zero to the grid's end, or for an affine grid from end to end."""
         return (1 << self.bits) - 1 if self.affine else (1 << (self.bits - 1)) - 1

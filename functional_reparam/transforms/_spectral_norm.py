@@ -40,6 +40,10 @@ class SpectralNorm(Transform):
 
     stackable = True
 
+    @property
+    def _needs_outputs(self) -> bool:
+        return self.dim == "out"
+
     def __post_init__(self) -> None:
         require_count(self, "iterations")
         require_dim(self, whole=False)

@@ -287,7 +287,7 @@ def test_a_method_that_is_called_from_outside_writes_a_copy(method):
 def test_a_write_that_was_not_foreseen_is_reported_with_its_way_out():
     class Hidden(nn.Linear):
         def forward(self, x):
-            nn.init.constant_(self.bias, 1.0)
+            nn.init.constant_(self._parameters["bias"], 1.0)
             return super().forward(x)
 
     layer = Hidden(2, 2)

@@ -137,7 +137,7 @@ def test_state_under_compile(kind):
     net = torch.compile(case.net(return_updates=True), fullgraph=True, backend="aot_eager")
     output, updates = net(x)
     assert_close(output, case.plain(x))
-    assert_close(updates, state_of(case))
+    assert_close({key: (before | updates)[key] for key in state_of(case)}, state_of(case))
     with pytest.raises(Exception, match=WAYS_OUT):
         torch.compile(case.net(), fullgraph=True, backend="aot_eager")(x)
     assert_close(case.buffers, before, atol=0, rtol=0)

@@ -7,7 +7,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from functional_reparam._call.writes import written_parameters
+from functional_reparam._call.writes import find_writes
 from functional_reparam._modules.survey import Survey
 from tests.oracle import Pruned, score, snapshot
 
@@ -136,4 +136,4 @@ def test_a_materialised_model_saves_and_loads(tmp_path):
 @EACH
 @pytest.mark.parametrize("method", [None, "generate"])
 def test_no_parameter_is_copied_for_fear_of_a_write(family, method):
-    assert written_parameters(Survey(FAMILIES[family][0]()), method) == {}
+    assert find_writes(Survey(FAMILIES[family][0]()), method).parameters == {}

@@ -71,11 +71,16 @@ def test_unknown_fields_change_nothing(model, folder):
         assert torch.equal(output(model, folder), expected)
 
 
-def test_dropout_loads_with_a_warning(model, tmp_path):
-    theirs = saved_by_peft(model, tmp_path, target_modules=["fc"], lora_dropout=0.3)
-    with pytest.warns(UserWarning, match=r"lora_dropout=0\.3") as caught:
+def test_dropout_that_a_layer_cannot_apply_loads_with_a_warning(tmp_path):
+    class Own(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x.float())
+
+    model = torch.nn.Sequential(Own(5, 2))
+    theirs = saved_by_peft(model, tmp_path, target_modules=["0"], lora_dropout=0.3)
+    with pytest.warns(UserWarning, match="dropout of 0.3|forward of its own") as caught:
         assert_close(output(model, tmp_path), logits(theirs))
-    assert caught[0].filename == __file__
+    assert [each.filename for each in caught] == [__file__] * 2
 
 
 def test_every_option_of_peft_has_been_judged():
@@ -87,16 +92,14 @@ def test_every_option_of_peft_has_been_judged():
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("peft_type", "IA3"),
+        ("peft_type", "LOHA"),
         ("peft_type", None),
         ("lora_bias", True),
         ("layer_replication", [[0, 1]]),
         ("trainable_token_indices", [0]),
-        ("target_parameters", ["fc.weight"]),
         ("alora_invocation_tokens", [0]),
         ("use_qalora", True),
-        ("init_lora_weights", "pissa_niter_4"),
-        ("init_lora_weights", "olora"),
+        ("init_lora_weights", "corda"),
         ("init_lora_weights", "loftq"),
         ("r", 0),
         ("r", "2"),
@@ -196,8 +199,8 @@ def test_a_wrong_path(model, folder):
         from_peft(model, folder / "someone" / "adapter")
     with pytest.raises(NotADirectoryError, match="Pass the folder"):
         from_peft(model, folder / WEIGHTS)
-    (folder / WEIGHTS).rename(folder / "adapter_model.bin")
-    with pytest.raises(FileNotFoundError, match="is a pickle"):
+    (folder / WEIGHTS).unlink()
+    with pytest.raises(FileNotFoundError, match="Copy it there"):
         from_peft(model, folder)
 
 
@@ -256,7 +259,7 @@ def test_a_layer_with_its_own_forward_gives_a_warning(tmp_path):
             r"cannot express LoRA.* -> Mask\(\) on 'fc\.weight'",
         ),
         ({"fc.weight": (fr.Mask(), LORA)}, [], "cannot express Mask"),
-        ({"fc.weight": LORA, "head.weight": fr.IA3()}, [], "cannot express IA3"),
+        ({"fc.weight": LORA, "head.weight": fr.IA3()}, [], "both LoRA and IA3"),
         ({"fc.weight": LORA, "head.weight": fr.DoRA(2)}, [], "both LoRA and DoRA"),
         ({"fc.weight": fr.LoRA(2, layout=fr.Layout(1, 0))}, [], "reads the layer's layout"),
         ({}, [], "no adapter to save"),

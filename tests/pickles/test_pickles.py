@@ -18,7 +18,6 @@ from tests.pickles import cases
 
 HERE = Path(__file__).parent
 PUBLIC = [fr, fr.compress, fr.interop, fr.prune, fr.testing]
-RNN_COPIES = pytest.mark.xfail(raises=KeyError, reason="a loaded RNN cannot be copied yet")
 
 
 @pytest.fixture
@@ -36,7 +35,6 @@ def test_outputs_are_those_of_the_release(stored, which):
     assert_same_outputs(stored[which], which)
 
 
-@RNN_COPIES
 @pytest.mark.parametrize("which", ["callable", "net"])
 def test_what_was_loaded_can_be_pickled_again(stored, which):
     assert_same_outputs(pickle.loads(pickle.dumps(stored[which])), which)
@@ -47,7 +45,6 @@ def test_an_optimizer_still_holds_the_parameters_of_its_net(stored):
     assert list(map(id, held)) == list(map(id, stored["net"].parameters()))
 
 
-@RNN_COPIES
 @pytest.mark.filterwarnings("ignore:Attribute 'net'")
 def test_a_lightning_checkpoint():
     task = cases.Task.load_from_checkpoint(HERE / "0.1.0.ckpt", weights_only=False)
@@ -117,6 +114,7 @@ def test_new_pickles_name_only_lasting_modules():
     held = [
         cases.built_ins(),
         call,
+        fr.as_module(model, originals, transforms),
         fr.summary(model, originals, transforms),
         functools.partial(fr.prune.polynomial_schedule, final=0.9, end=10),
     ]

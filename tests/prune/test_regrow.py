@@ -130,3 +130,27 @@ def test_refusals():
         prune.regrow(*three, 0.3, grow_scores={"weight": torch.zeros(4, 4) / 0})
     with pytest.raises(ValueError, match="not in params"):
         prune.reset_state({}, three[1][0], three[1][1])
+
+
+@pytest.mark.parametrize(
+    "pattern", [prune.NofM(2, 4), prune.Block((2, 4)), prune.Channel()], ids=str
+)
+def test_a_pattern_is_kept(pattern):
+    layer, transforms = nn.Linear(16, 16), {"weight": fr.Mask()}
+    params, buffers = fr.init(layer, transforms)
+    buffers |= prune.masks(layer, (params, buffers), transforms, 0.5, pattern=pattern)
+    (_, after), grown = prune.regrow(layer, (params, buffers), transforms, 0.5, pattern=pattern)
+    scores = {"weight": after["weight_mask"].float()}
+    fitted = prune.masks(
+        layer, fr.init(layer, transforms), transforms, 0.5, pattern=pattern, scores=scores
+    )
+    assert torch.equal(after["weight_mask"], fitted["weight_mask"])
+    assert grown["weight"].any()
+
+
+def test_breaking_two_of_four_draws_a_warning():
+    layer, transforms = nn.Linear(16, 16), {"weight": fr.Mask()}
+    params, buffers = fr.init(layer, transforms)
+    buffers |= prune.masks(layer, (params, buffers), transforms, pattern=prune.NofM(2, 4))
+    with pytest.warns(UserWarning, match=r"pattern=fr.prune.NofM\(2, 4\)"):
+        prune.regrow(layer, (params, buffers), transforms, 0.5)

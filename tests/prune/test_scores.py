@@ -70,3 +70,17 @@ def test_random_scores_follow_the_generator_alone():
     assert len(one.unique()) == len(one) and torch.equal(state, torch.get_rng_state())
     with pytest.raises(TypeError, match="manual_seed"):
         prune.random_scores(*three, generator=0)
+
+
+@pytest.mark.parametrize(
+    "chain", [(fr.Mask(), fr.Quantize(2)), (fr.Quantize(2), fr.Mask())], ids=str
+)
+def test_scores_are_of_the_weight_before_rounding(chain):
+    layer, batches = nn.Linear(8, 8), [torch.randn(5, 8)]
+
+    def found(links):
+        three = layer, fr.init(layer, {"weight": links}), {"weight": links}
+        taylor = prune.taylor_scores(*three, batches, lambda net, x: net(x).sum())
+        return prune.masks(*three, 0.5), prune.wanda_scores(*three, batches), taylor
+
+    torch.testing.assert_close(found(chain), found(fr.Mask()))

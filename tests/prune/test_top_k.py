@@ -70,7 +70,7 @@ def test_scores_alone_find_a_subnetwork_of_frozen_weights():
 
 
 def test_refusals():
-    for options in ({"sparsity": 50}, {"over": "global"}, {"over": 0}, {"learned": "no"}):
+    for options in ({"sparsity": 50}, {"over": "model"}, {"over": 0}, {"learned": "no"}):
         with pytest.raises(ValueError, match=f"TopK's {next(iter(options))}"):
             prune.TopK(**{"sparsity": 0.5} | options)
     with pytest.raises(ValueError, match="multiple of 4"):

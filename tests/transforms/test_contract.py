@@ -11,6 +11,7 @@ from tests.transforms import properties as has
 from tests.transforms.helpers import randn, with_eigenvalues, with_singular_values
 
 MASK = torch.arange(12).view(3, 4) % 3 > 0
+REAL = (torch.float32, torch.float64, torch.bfloat16)
 MAPS = ("matrix_exp", "cayley", "householder")
 
 
@@ -37,6 +38,11 @@ CASES = [
     case(fr.Mask(), WIDE, lambda w, _: w[~MASK] == 0, ROWS, overrides={"weight_mask": MASK}),
     case(fr.Mask(real=True), WIDE, overrides={"weight_mask": MASK.float()}),
     case(fr.Dropout(0.5), WIDE, None, ROWS),
+    case(fr.Gaussian(), WIDE, None, ROWS, dtypes=REAL),
+    case(fr.VeRA(2, dropout=0.1), WIDE, None, ROWS),
+    case(fr.LoRA(2, init="pissa"), WIDE, None, ROWS, dtypes=REAL[:2]),
+    case(fr.prune.HardConcrete(fr.prune.Channel(), initial=0.5), CONV, dtypes=REAL),
+    case(fr.LoRA(1, layout=fr.Layout(1, 2, batch_dims=1)), BATCH, dtypes=REAL),
     case(fr.WeightNorm(), CONV, None, randn(3, 2, 2)),
     case(fr.WeightNorm(None), WIDE, None, ROWS, dtypes=[torch.float16]),
     case(fr.Sphere(), WIDE, has.unit_rows, ROWS),

@@ -216,7 +216,7 @@ def test_code_that_writes_the_weight(body):
 
 def test_a_write_that_was_not_foreseen_is_refused():
     def fill(self, x):
-        nn.init.constant_(self.first.weight, 0.1)
+        nn.init.constant_(self.first._parameters["weight"], 0.1)
         return self.first(x)
 
     case = Case(Net(fill))

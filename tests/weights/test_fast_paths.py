@@ -1,4 +1,4 @@
-"""The remembered plan, the sealed replica and stacked derivation give the plain path's results."""
+"""The remembered plan and stacked derivation give the plain path's results."""
 
 import gc
 import weakref
@@ -48,26 +48,77 @@ def test_a_stack_equals_its_members_to_second_order(chain, training):
     params = fr.apply(lambda t: t + 0.3 * torch.randn_like(t), params)
     buffers |= {k: torch.rand(v.shape) < 0.8 for k, v in buffers.items() if v.dtype == torch.bool}
 
-    def call(method):  # Naming a method takes the plain path.
+    def call(lazy):  # Lazy weights are not stacked.
         return fr.reparametrize(
-            model, (params, buffers), transforms, method=method, return_updates=True
+            model, (params, buffers), transforms, lazy=lazy, return_updates=True
         )(X)
 
-    def derivatives(method):
-        output, updates = call(method)
+    def derivatives(lazy):
+        output, updates = call(lazy)
+        once = torch.autograd.grad(score(output), list(params.values()), retain_graph=True)
         first = torch.autograd.grad(score(output), list(params.values()), create_graph=True)
-        return output, updates, first, torch.autograd.grad(score(first), list(params.values()))
+        return output, updates, once, torch.autograd.grad(score(first), list(params.values()))
 
-    assert stacks_in(lambda: call(None)) > stacks_in(lambda: call("forward"))
-    assert_close(derivatives(None), derivatives("forward"))
+    assert stacks_in(lambda: call(False)) > stacks_in(lambda: call(True))
+    assert_close(derivatives(False), derivatives(True))
 
 
-def test_unlike_members_are_not_stacked():
+@pytest.mark.parametrize("frozen", ["0.weight", "2.weight"])
+def test_unlike_members_are_not_stacked(frozen):
     case = Pruned(deep)
-    case.params["2.weight"].requires_grad_(False)
-    case.plain[2].weight.requires_grad_(False)
-    case.buffers["4.weight_mask"] = case.buffers["4.weight_mask"].double()
+    case.params[frozen].requires_grad_(False)
+    case.plain.get_parameter(frozen).requires_grad_(False)
     case.check(X)
+
+
+def test_members_of_a_stack_have_backward_passes_of_their_own():
+    class Apart(nn.Sequential):
+        def forward(self, x):
+            return self[0](x), self[2](x)
+
+    case = Pruned(lambda: Apart(*deep()))
+    assert stacks_in(lambda: case.net()(X))
+    for output in case.net()(X):
+        score(output).backward()
+    expected = case.plain_gradients(score(case.plain(X)))
+    for name in ("0.weight", "2.weight"):
+        assert_close(case.params[name].grad, expected[name])
+
+
+def test_a_plan_is_made_once():
+    class Counts(fr.Transform):
+        asked = []  # noqa: RUF012
+
+        def fields(self, ctx):
+            self.asked.append(ctx.name)
+            return {}
+
+        def forward(self, x, own, ctx):
+            return x
+
+    model, transforms = mlp(), {"0.weight": Counts()}
+    for _ in range(3):
+        fr.reparametrize(model, dict(model.named_parameters()), transforms)(X.float())
+    assert Counts.asked == ["0.weight"]
+
+
+def test_a_remembered_plan_notices_a_changed_hyperparameter():
+    class Scale(fr.Transform):
+        stackable = True
+
+        def __init__(self):
+            self.factor = 1.0
+
+        def forward(self, x, own, ctx):
+            return x * self.factor
+
+    model = deep()
+    transforms = {name: Scale() for name in fr.select(model, "*.weight")}
+    net = fr.reparametrize(model, fr.init(model, transforms), transforms)
+    net(X)
+    transforms["6.weight"].factor = 3.0
+    model[6].weight.data *= 3
+    assert_close(net(X), model(X))
 
 
 def test_members_in_different_modes_are_not_stacked():

@@ -118,7 +118,7 @@ def test_meta_tensors_with_no_values():
     params, _ = fr.init(model, {})
     hollow = fr.skeleton(model)
     with pytest.raises(ValueError, match="meta device"):
-        fr.init(hollow, {})
+        fr.init(nn.Sequential(hollow, mlp()), {})
     with pytest.raises(ValueError, match=r"'0\.bias'.*meta device"):
         fr.reparametrize(hollow, without(params, "0.bias"), {}, strict=False)
     net = fr.reparametrize(model, fr.to(params, "meta"), {})

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,15 +18,20 @@ from .distributions import from_distributions
 
 
 def as_transform(
-    source: Any, *, name: str | None = None, layout: Layout | None = None
+    source: Any,
+    *,
+    name: str | None = None,
+    layout: Layout | None = None,
+    share: str | Mapping[str, str] | None = None,
 ) -> Transform:
-    """Adapt anything that `transforms` accepts. Needed only to give it a `name` or a `layout`.
+    """Adapt anything that `transforms` accepts. Needed only to give it one of the options.
 
     Args:
         source: A transform, a function from tensor to tensor, a module with `forward` and an
             optional `right_inverse`, or a `torch.distributions` transform or constraint.
         name: See `Transform`.
         layout: See `Transform`.
+        share: See `Transform`. With one name, all tensors that use a module share its parameters.
 
     Examples:
         >>> chain = (fr.as_transform(nn.PReLU(), name="a"), fr.as_transform(nn.PReLU(), name="b"))
@@ -34,11 +39,9 @@ def as_transform(
         ['weight', 'bias', 'bias_a_weight', 'bias_b_weight']
     """
     transform = adapt(source, "as_transform was given")
-    if name is None and layout is None:
-        return transform
-    return dataclasses.replace(
-        transform, name=name or transform.name, layout=layout or transform.layout
-    )
+    options: dict[str, Any] = {"name": name, "layout": layout, "share": share}
+    given = {option: value for option, value in options.items() if value is not None}
+    return dataclasses.replace(transform, **given) if given else transform
 
 
 def adapt(source: Any, blame: str) -> Transform:
@@ -67,6 +70,8 @@ class FunctionTransform(Transform):
 
     function: Callable[[Tensor], Tensor]
 
+    _holds_code = True
+
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         return self.function(x)
 
@@ -89,17 +94,19 @@ class ModuleTransform(Transform):
     inputs: int | None = None
     filled: tuple[str, ...] = ()
 
-    def storing(self, is_stored: Callable[[str], bool], first: bool) -> "ModuleTransform":
-        """This link, given which fields exist. Inputs among them belong to the first link."""
+    _holds_code = True
+    _returns_all_state = True
+
+    def _resolved(self, is_stored: Callable[[str], bool], is_first: bool) -> Transform:
         count = 0
         if hasattr(self.module, "right_inverse"):
-            while first and is_stored(f"original{count}"):
+            while is_first and is_stored(f"original{count}"):
                 count += 1
             required = _required_arguments(self.module)
             count = max(count, required) if count or required > 1 else 0
         filled = tuple([name for name in self._empty_buffers() if is_stored(name)])
         return ModuleTransform(
-            self.module, count or None, filled, name=self.name, layout=self.layout
+            self.module, count or None, filled, name=self.name, layout=self.layout, share=self.share
         )
 
     def _empty_buffers(self) -> list[str]:
@@ -126,7 +133,7 @@ class ModuleTransform(Transform):
     def init(self, weight: Tensor, ctx: Context) -> tuple[Any, Tensors]:
         survey = Survey(self.module)
         survey.require_initialised()
-        if any(slot.tensor.is_meta for slot in survey.slots.values()):
+        if not weight.is_meta and any(slot.tensor.is_meta for slot in survey.slots.values()):
             raise ValueError(
                 f"{self!r} on {ctx.name!r} is on the meta device, as it is after fr.load, and has "
                 "no values to start from. Build that module anew."

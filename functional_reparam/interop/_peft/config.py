@@ -23,21 +23,25 @@ MERGE_IN_PEFT = "Merge the adapter into its model with peft's merge_and_unload()
 
 _NOT_IMPLEMENTED = (
     "alora_invocation_tokens arrow_config enable_lora kasa_config layer_replication lora_bias "
-    "megatron_config monteclora_config target_parameters trainable_token_indices use_bdlora "
+    "megatron_config monteclora_config trainable_token_indices use_bdlora "
     "use_qalora velora_config"
 )
 # Records, and the settings of initialisers and of what is refused above.
 _WITHOUT_EFFECT = (
     "astra_config auto_mapping base_model_name_or_path corda_config eva_config "
-    "inference_mode init_lora_weights loftq_config lora_ga_config megatron_core merge_weights "
-    "peft_type qalora_group_size revision runtime_config"
+    "inference_mode init_ia3_weights init_weights loftq_config lora_ga_config "
+    "megatron_core merge_weights qalora_group_size revision runtime_config"
 )
-# The other initialisers, such as PiSSA and LoftQ, rewrite the base weights.
 _PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_REWRITING = re.compile(r"olora|pissa(_niter_\d+)?")
 
 
 def _is_number(value: Any) -> bool:
     return type(value) is int or (type(value) is float and math.isfinite(value))
+
+
+def _is_probability(value: Any) -> bool:
+    return _is_number(value) and 0 <= value < 1
 
 
 def _is_rank(value: Any) -> bool:
@@ -76,9 +80,23 @@ def _flag() -> Any:
 class Config:
     """The options that we follow, with peft's names and defaults."""
 
+    peft_type: str = _option("LORA", lambda v: isinstance(v, str), "a name")
     r: int = _option(8, _is_rank, "a whole number of at least 1")
     lora_alpha: float = _option(8, _is_number, "a number")
-    lora_dropout: float = _option(0, _is_number, "a number")
+    lora_dropout: float = _option(0, _is_probability, "a number from 0 to below 1")
+    vera_dropout: float = _option(0, _is_probability, "a number from 0 to below 1")
+    d_initial: float = _option(0.1, _is_number, "a number")
+    projection_prng_key: int = _option(0, lambda v: type(v) is int, "a whole number")
+    save_projection: bool = _flag()
+    init_lora_weights: bool | str | None = _option(
+        None, lambda v: isinstance(v, (bool, str)), "a name"
+    )
+    target_parameters: list[str] | None = _option(
+        None, lambda v: _is_list_of(str, v), "a list of names"
+    )
+    feedforward_modules: str | list[str] | None = _option(
+        None, _is_selection, "a list of names or a regular expression"
+    )
     use_rslora: bool = _flag()
     use_dora: bool = _flag()
     fan_in_fan_out: bool = _flag()
@@ -109,6 +127,19 @@ class Config:
     )
     task_type: str | None = _option(None, lambda v: isinstance(v, str), "a name")
     peft_version: str | None = _option(None, lambda v: isinstance(v, str), "a version in quotes")
+
+    @property
+    def start(self) -> str:
+        return str(self.init_lora_weights).lower()
+
+    @property
+    def rewrites_base(self) -> bool:
+        return _REWRITING.fullmatch(self.start) is not None
+
+    def is_feedforward(self, path: str) -> bool:
+        """Whether IA3 scales this layer's inputs. Unlike other names, these may end mid-word."""
+        names = self.feedforward_modules or []
+        return selects(names, path) if isinstance(names, str) else path.endswith(tuple(names))
 
     def rank_of(self, path: str) -> int:
         return int(look_up(self.rank_pattern, path, self.r))
@@ -185,10 +216,10 @@ def parse_config(options: Any, file: str) -> tuple[Config, list[str]]:
     config = Config(**followed)
 
     notes = []
-    if config.lora_dropout:
+    if "niter" in config.start:
         notes.append(
-            f"{file} has lora_dropout={config.lora_dropout}, which is not applied. Outputs match "
-            "peft's in eval mode, and training goes on without that dropout."
+            f"{file} has init_lora_weights={config.start!r}, whose base comes from a random "
+            "approximation that differs at each load in peft too. The exact one is used."
         )
     known = {*followed, *_WITHOUT_EFFECT.split()}
     if unknown := sorted(name for name, value in options.items() if value and name not in known):
@@ -197,10 +228,10 @@ def parse_config(options: Any, file: str) -> tuple[Config, list[str]]:
 
 
 def _refuse_other_methods(options: dict[str, Any], file: str) -> None:
-    if options.get("peft_type") != "LORA":
+    if options.get("peft_type") not in ("LORA", "IA3", "VERA"):
         raise ValueError(
             f"{file} has peft_type={options.get('peft_type')!r}, but only 'LORA', which includes "
-            f"rsLoRA and DoRA, can be read. {MERGE_IN_PEFT}"
+            f"rsLoRA and DoRA, 'IA3' and 'VERA' can be read. {MERGE_IN_PEFT}"
         )
     for name in _NOT_IMPLEMENTED.split():
         if options.get(name):
@@ -209,9 +240,10 @@ def _refuse_other_methods(options: dict[str, Any], file: str) -> None:
                 f"implemented here. {MERGE_IN_PEFT}"
             )
     start = options.get("init_lora_weights")
-    if str(start).lower() not in _PLAIN_INITS:
+    if str(start).lower() not in _PLAIN_INITS and not _REWRITING.fullmatch(str(start).lower()):
         raise ValueError(
-            f"{file} has init_lora_weights={start!r}, so the adapter may belong to base weights "
-            "that peft has rewritten. Save it as plain LoRA, with save_pretrained's "
+            f"{file} has init_lora_weights={start!r}, so the adapter belongs to base weights "
+            "that peft has rewritten from data or by quantizing, which the files do not hold. "
+            "Save it as plain LoRA, with save_pretrained's "
             "path_initial_model_for_weight_conversion=, or merge it with merge_and_unload()."
         )

@@ -2,11 +2,13 @@
 
 import json
 import os
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 
 from ..._base.protocol import Tensors
@@ -14,6 +16,7 @@ from ..._base.protocol import Tensors
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+_SHARED = ("vera_A", "vera_B")  # They belong to the wrapper, and not to the model inside it.
 
 
 def as_folder(folder: str | os.PathLike[str]) -> Path:
@@ -42,23 +45,35 @@ def read_options(folder: Path) -> Any:
         raise ValueError(f"{file} is not valid JSON: {error}") from None
 
 
-def read_tensors(folder: Path) -> Tensors:
-    """The adapter's tensors, without the prefix of peft's wrapper."""
+def weights_file(folder: Path) -> Path:
+    for name in (WEIGHTS, "adapter_model.bin"):
+        if (folder / name).is_file():
+            return folder / name
+    raise FileNotFoundError(f"{folder / WEIGHTS} does not exist. Copy it there, beside the config.")
+
+
+def read_tensors(file: Path) -> Tensors:
+    """The adapter's tensors, without the prefix of peft's wrapper. No code in a pickle runs."""
     from safetensors.torch import load_file
 
-    file = folder / WEIGHTS
-    if not file.is_file():
-        hint = "Copy it there, beside the config."
-        if (folder / "adapter_model.bin").exists():
-            hint = "adapter_model.bin is a pickle; load it with peft and save_pretrained it again."
-        raise FileNotFoundError(f"{file} does not exist. {hint}")
     try:
-        tensors = load_file(file)
-    except SafetensorError as error:
+        tensors = (
+            load_file(file) if file.name == WEIGHTS else torch.load(file, "cpu", weights_only=True)
+        )
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
         with file.open("rb") as stream:
             is_pointer = stream.read(23) == b"version https://git-lfs"
-        cause = "a Git LFS pointer; run git lfs pull" if is_pointer else f"damaged: {error}"
+        damage = (
+            f"damaged: {error}" if file.name == WEIGHTS else "damaged, or holds more than tensors"
+        )
+        cause = "a Git LFS pointer; run git lfs pull" if is_pointer else damage
         raise ValueError(f"{file} is {cause}.") from None
+    if not isinstance(tensors, dict) or not all(
+        isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in tensors.items()
+    ):
+        raise ValueError(
+            f"{file} must hold a dict of tensors, as peft's save_pretrained writes it."
+        )
     return {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
 
 
@@ -71,7 +86,9 @@ def write(folder: Path, options: dict[str, Any], tensors: Tensors) -> None:
     with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as name:
         stage = Path(name)
         (stage / CONFIG).write_bytes(text.encode())
-        named = {_PREFIX + key: tensor for key, tensor in tensors.items()}
+        named = {
+            ("base_model." if key in _SHARED else _PREFIX) + key: t for key, t in tensors.items()
+        }
         save_file(named, stage / WEIGHTS, metadata={"format": "pt"})
         shutil.copymode(stage / CONFIG, stage / WEIGHTS)  # safetensors ignores the umask.
         for file in (CONFIG, WEIGHTS):

@@ -40,13 +40,17 @@ def file_key(stem: str, layer: nn.Module, field: str) -> str:
     """Where the file keeps a field of our transforms."""
     if field == "magnitude":
         return f"{stem}.lora_magnitude_vector"
+    if not field.startswith("lora"):
+        return f"{stem}.{field}"
     if isinstance(layer, nn.Embedding):
         return f"{stem}.{field.replace('_', '_embedding_')}"
     return f"{stem}.{field}.weight"
 
 
-def file_shape(layer: nn.Module, field: str, ours: Sequence[int]) -> tuple[int, ...]:
+def file_shape(layer: nn.Module, field: str, ours: Sequence[int], link: object) -> tuple[int, ...]:
     """peft keeps a convolution's factors as two kernels, and we keep them as matrices."""
+    if field == "ia3_l" and not isinstance(layer, _CONVOLUTIONS):
+        return (1, *ours) if getattr(link, "dim", None) == "in" else (*ours, 1)
     if not isinstance(layer, _CONVOLUTIONS):
         return tuple(ours)
     if field == "lora_A":
@@ -63,7 +67,9 @@ def wrapped_name(name: str, stems: Collection[str]) -> str:
     return wrapped
 
 
-def check_target(survey: Survey, layers: dict[str, nn.Module], path: str) -> list[str]:
+def check_target(
+    survey: Survey, layers: dict[str, nn.Module], path: str, keeps_tie: bool = False
+) -> list[str]:
     """Raise unless peft's adapter on this layer is a change of its weight. Return warnings."""
     layer, parent = layers[path], layers[path.rpartition(".")[0]]
     stock = stock_class(layer)
@@ -85,7 +91,7 @@ def check_target(survey: Survey, layers: dict[str, nn.Module], path: str) -> lis
             f"The adapter of the {type(layer).__name__} {path!r} cannot move between peft and "
             f"this library: {problem}"
         )
-    for name in adapted_weights(path, layer):
+    for name in () if keeps_tie else adapted_weights(path, layer):
         refuse_tied(survey.find(name, "The adapter"), name)
     # peft multiplies its update by an embedding's embed_scale, as the layer does its weight.
     if type(layer).forward is not getattr(stock, "forward", None) and not hasattr(
@@ -96,7 +102,7 @@ def check_target(survey: Survey, layers: dict[str, nn.Module], path: str) -> lis
             "to its weight, which agree only if that forward does what its base class's does."
         ]
     child = path.rpartition(".")[2]
-    if _reads_weight(type(parent), child):  # type: ignore[arg-type]
+    if reads_weight(type(parent), child):  # type: ignore[arg-type]
         return [
             f"{type(parent).__name__} reads the weight of its {child!r} directly. Wherever it "
             "does, we apply the adapter, and peft applies it only once it is merged."
@@ -105,7 +111,7 @@ def check_target(survey: Survey, layers: dict[str, nn.Module], path: str) -> lis
 
 
 @functools.lru_cache(maxsize=256)
-def _reads_weight(parent: type, child: str) -> bool:
+def reads_weight(parent: type, child: str) -> bool:
     """Whether the source of a method, other than a constructor, uses a child's weight values."""
     use = rf"(?<!isinstance\()self\.{re.escape(child)}\.weight\b(?!\.(dtype|device|shape|size))"
     for cls in parent.__mro__:
@@ -133,6 +139,7 @@ def refuse_tied(slot: Slot, name: str) -> None:
     if others:
         raise ValueError(
             f"{name!r} is tied to {listing(others)}. peft changes one name of a tie and we change "
-            "them all, so the outputs would differ. Untie it first, on both sides, as in "
+            "them all, so the outputs would differ. Train with peft's ensure_weight_tying=True, or "
+            "untie it first, on both sides, as in "
             "layer.weight = nn.Parameter(layer.weight.detach().clone())."
         )

@@ -2,32 +2,33 @@
 
 import dataclasses
 import os
-import re
 import warnings
-from collections import Counter
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._base.dicts import Originals, Transforms
+from ..._base.errors import listing
 from ..._base.protocol import Tensors
 from ..._base.tensors import fresh, refuse_differentiated, refuse_sharded
-from ..._modules.layers import layout_of
+from ..._modules.layers import CONVOLUTIONS, layout_of
 from ..._weights.chain import Chain
+from ..._weights.inverse import reproduces
 from ..._weights.plan import Plan, bind
-from ...transforms._lora import DoRA, LoRA
-from . import files
+from ...transforms import IA3, DoRA, LoRA, VeRA
+from . import files, parameters
 from . import layers as peft
-from .config import HEADS_OF_TASK, Config, look_up, selects
+from .config import HEADS_OF_TASK
+from .describing import describe
 from .trained import changed_tensors, save_trained
 
-# The release whose reading of the file we follow. Older ones double an attention's out_proj.
-_PEFT_VERSION = "0.22.0"
-_WRITTEN = (
-    "r lora_alpha use_rslora use_dora rank_pattern alpha_pattern bias modules_to_save "
-    "target_modules task_type peft_version"
-)
+_OF_ALL = "peft_type modules_to_save target_modules task_type peft_version"
+_WRITTEN = {
+    "LORA": "r lora_alpha lora_dropout use_rslora use_dora rank_pattern alpha_pattern bias",
+    "IA3": "feedforward_modules",
+    "VERA": "r vera_dropout d_initial save_projection bias",
+}
 
 
 def to_peft(
@@ -41,9 +42,10 @@ def to_peft(
 ) -> None:
     """Save adapters so that peft, given `module` as the base model, computes the same outputs.
 
-    Every chain must be a lone `LoRA`, or every chain a lone `DoRA`. Other tensors that differ from
-    the module's are saved too, as trained biases or as `modules_to_save`. A skeleton has no values
-    to compare, so there `params` and running statistics count as changed, and the rest as the base.
+    Every chain must be one link, and all of one kind: `LoRA`, `DoRA`, `IA3` or `VeRA`. A `LoRA` on
+    a stack of experts becomes one of peft's `target_parameters`. Other tensors that differ from the
+    module's are saved too, as trained biases or as `modules_to_save`. A skeleton has no values to
+    compare, so there `params` and running statistics count as changed, and the rest as the base.
 
     The two files are replaced only once both are written in full. Other files in the folder stay.
 
@@ -77,46 +79,133 @@ def to_peft(
         if tensor.is_meta:
             raise ValueError(f"originals[{key!r}] is on the meta device, with no values to save.")
     layers = peft.layers_of(plan.survey)
-    adapters, notes = _adapters_by_path(plan, layers)
-
-    stems: dict[str, str] = {}
-    saved: Tensors = {}
-    for path in adapters:
-        for name, stem in peft.adapted_weights(path, layers[path]).items():
-            stems[name] = stem
-            _refuse_zero_norm(plan.chains[name], tensors)
-            for field, tensor in plan.chains[name].links[0].own(tensors).items():
-                shape = peft.file_shape(layers[path], field, tensor.shape)
-                saved[peft.file_key(stem, layers[path], field)] = tensor.reshape(shape)
-    config = dataclasses.replace(_describe(adapters, list(layers)), task_type=task_type)
+    found = _adapters(plan)
+    bare = _bare_tensors(plan, layers, found)
+    adapters, notes = _adapters_by_path(
+        plan, layers, {n: a for n, a in found.items() if n not in bare}
+    )
+    stems = parameters.stems_of(bare)
+    stems |= {
+        n: s for path in adapters for n, s in peft.adapted_weights(path, layers[path]).items()
+    }
+    saved = _adapter_tensors(plan, tensors, stems, bare)
+    config = describe(adapters, {name: found[name] for name in bare}, layers)
+    config = dataclasses.replace(config, task_type=task_type)
     changed = changed_tensors(plan, originals, tensors)
+    if any(slot.tensor.is_meta for slot in plan.survey.slots.values()):
+        notes.append(
+            "The module is a skeleton, so nothing shows whether the frozen originals are still the "
+            "base model's. If they are not, the adapter is wrong. Pass the real module to check."
+        )
+    if _is_pissa(plan, tensors, found):
+        config = dataclasses.replace(config, init_lora_weights="pissa")
+        changed = [name for name in changed if name not in found]
     config, trained = save_trained(plan.survey, config, stems, changed)
+    if config.peft_type == "IA3" and config.bias != "none":
+        raise ValueError("Biases have changed, which peft's IA3 cannot hold. Use fr.materialize.")
     saved |= {
         peft.wrapped_name(name, stems.values()): tensors[key] for name, key in trained.items()
     }
 
     name_or_path = base_model or getattr(module, "name_or_path", None)
-    options: dict[str, Any] = {name: getattr(config, name) for name in _WRITTEN.split()} | {
-        "peft_type": "LORA",
+    written = f"{_OF_ALL} {_WRITTEN[config.peft_type]}".split()
+    written += [
+        name for name in ("init_lora_weights", "target_parameters") if getattr(config, name)
+    ]
+    options: dict[str, Any] = {name: getattr(config, name) for name in written} | {
         "base_model_name_or_path": str(name_or_path) if name_or_path else None,
         "fan_in_fan_out": peft.is_transposed([layers[path] for path in adapters]),
         "inference_mode": True,
-        "lora_dropout": 0.0,
     }
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=2)
     files.write(folder, options, {key: fresh(t.cpu()).contiguous() for key, t in saved.items()})
 
 
-def _adapters_by_path(
-    plan: Plan, layers: dict[str, nn.Module]
-) -> tuple[dict[str, LoRA | DoRA], list[str]]:
-    """The adapter of each module that peft is to target, and what to warn of."""
+def _adapters(plan: Plan) -> dict[str, Any]:
+    """The one link of each adapted weight."""
+    if plan.nested:
+        raise ValueError(f"peft cannot express a chain on {listing(plan.nested)}. Fold it first.")
     found = {plan.given[name]: _adapter(plan, name) for name, c in plan.chains.items() if c.links}
     if not found:
-        raise ValueError("transforms has no LoRA or DoRA, so there is no adapter to save.")
-    if len({type(adapter) for adapter in found.values()}) > 1:
-        raise ValueError("transforms has both LoRA and DoRA, but peft uses one for all layers.")
+        raise ValueError("transforms has no LoRA or the like, so there is no adapter to save.")
+    kinds = sorted({type(adapter).__name__ for adapter in found.values()}, reverse=True)
+    if len(kinds) > 1:
+        raise ValueError(
+            f"transforms has both {' and '.join(kinds)}, but peft uses one for all layers."
+        )
+    for name, adapter in list(found.items()):
+        bias = f"{name.removesuffix('weight')}bias"
+        if type(adapter) is IA3 and adapter.dim == "out" and bias in plan.survey.aliases:
+            keys = [plan.chains[n].links[0].keys for n in (name, bias) if n in found]
+            if len(keys) < 2 or keys[0] != keys[1]:
+                raise ValueError(
+                    f"peft's IA3 scales {bias!r} along with {name!r}. Give both the same "
+                    "fr.IA3(share=...)."
+                )
+            del found[bias]
+    return found
+
+
+def _bare_tensors(plan: Plan, layers: dict[str, nn.Module], found: dict[str, Any]) -> list[str]:
+    """The tensors of layers that peft does not know, which it adapts as `target_parameters`."""
+    bare = []
+    for name in filter(found.__contains__, plan.survey.aliases):
+        path = name.rpartition(".")[0]
+        chain = plan.chains[plan.survey.aliases[name].name]
+        if path and type(found[name]) is LoRA and not peft.stock_class(layers[path]):
+            if isinstance(layers[path], (nn.RNNBase, *CONVOLUTIONS)) or len(chain.shape) > 3:
+                continue
+            theirs = parameters.layout_in_peft(layers[path], name, len(chain.shape))
+            if dataclasses.replace(chain.layout, known=True) != theirs:
+                raise ValueError(
+                    f"peft cannot express {chain} on {name!r}, which it reads as {theirs}."
+                )
+            peft.refuse_tied(plan.survey.aliases[name], name)
+            bare.append(name)
+    return bare
+
+
+def _adapter_tensors(
+    plan: Plan, tensors: Tensors, stems: dict[str, str], bare: list[str]
+) -> Tensors:
+    saved = {}
+    for name, stem in stems.items():
+        chain, layer = plan.chains[name], plan.survey.modules[plan.owners[name]]
+        _refuse_zero_norm(chain, tensors)
+        for field, tensor in chain.links[0].own(tensors).items():
+            if name in bare:
+                saved[f"{stem}.{field}.weight"] = parameters.to_file(field, tensor)
+            elif field in ("vera_A", "vera_B"):
+                if saved.setdefault(field, tensor) is not tensor:
+                    raise ValueError(
+                        f"peft's VeRA has one {field} for all layers, but {name!r} has its own."
+                    )
+            else:
+                shape = peft.file_shape(layer, field, tensor.shape, chain.links[0].transform)
+                saved[peft.file_key(stem, layer, field)] = tensor.reshape(shape)
+    return saved
+
+
+@torch.no_grad()
+def _is_pissa(plan: Plan, tensors: Tensors, found: dict[str, Any]) -> bool:
+    """Whether every base is what peft's PiSSA leaves of the module's weight."""
+    for name, link in found.items():
+        chain, weight = plan.chains[name], plan.survey.slots[name].tensor
+        if getattr(link, "start", None) != "pissa" or len(chain.shape) > 2 or chain.layout.lookup:
+            return False
+        rest = (
+            link.init(weight.to(tensors[name]), chain.context())[0] if not weight.is_meta else None
+        )
+        if rest is not None and not reproduces(tensors[name], rest):
+            return False
+    return True
+
+
+def _adapters_by_path(
+    plan: Plan, layers: dict[str, nn.Module], found: dict[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The adapter of each module that peft is to target, and what to warn of."""
     adapters, notes = {}, []
     for name, adapter in found.items():
         path = name.rpartition(".")[0]
@@ -127,21 +216,21 @@ def _adapters_by_path(
         if name not in together:
             raise ValueError(f"peft cannot adapt {name!r}; in that layer it adapts {together}.")
         if len(together) > 1 and (
-            type(adapter) is DoRA or any(found.get(other) != adapter for other in together)
+            type(adapter) is not LoRA or any(found.get(other) != adapter for other in together)
         ):
             raise ValueError(f"peft adapts {together} only together, with one and the same LoRA.")
         adapters[path] = adapter
     return adapters, notes
 
 
-def _adapter(plan: Plan, name: str) -> LoRA | DoRA:
+def _adapter(plan: Plan, name: str) -> Any:
     chain = plan.chains[name]
     adapter = chain.links[0].transform
-    if len(chain.links) > 1 or not (type(adapter) is LoRA or type(adapter) is DoRA):
+    if len(chain.links) > 1 or type(adapter) not in (LoRA, DoRA, IA3, VeRA):
         raise ValueError(
-            f"peft cannot express {chain} on {plan.given[name]!r}: it knows a lone LoRA or a lone "
-            "DoRA. Save the whole model with fr.materialize to keep the outputs, or drop the other "
-            "links with fr.remove_transforms(..., fold=False), which changes them."
+            f"peft cannot express {chain} on {plan.given[name]!r}: it knows a lone LoRA, DoRA, IA3 "
+            "or VeRA. Save the whole model with fr.materialize to keep the outputs, or drop the "
+            "other links with fr.remove_transforms(..., fold=False), which changes them."
         )
     attribute = plan.given[name].rpartition(".")[2]
     layout = layout_of(plan.survey.modules[plan.owners[name]], attribute, len(chain.shape))
@@ -161,44 +250,3 @@ def _refuse_zero_norm(chain: Chain, tensors: Tensors) -> None:
                 f"An output of {chain.name!r} has only zero weights, for which peft's DoRA gives "
                 "NaN. Use LoRA, or save the whole model with fr.materialize."
             )
-
-
-def _describe(adapters: dict[str, LoRA | DoRA], paths: list[str]) -> Config:
-    stabilized = all(adapter.rank_stabilized for adapter in adapters.values())
-    # One switch serves all layers, so in a mixture alpha takes up the difference.
-    alphas = {
-        path: a.alpha if a.rank_stabilized == stabilized else a.scaling * a.rank
-        for path, a in adapters.items()
-    }
-    rank, rank_pattern = _usual_and_exceptions({path: a.rank for path, a in adapters.items()})
-    alpha, alpha_pattern = _usual_and_exceptions(alphas)
-    return Config(
-        r=rank,
-        lora_alpha=alpha,
-        use_rslora=stabilized,
-        use_dora=any(type(adapter) is DoRA for adapter in adapters.values()),
-        rank_pattern=rank_pattern,
-        alpha_pattern=alpha_pattern,
-        target_modules=_selection(list(adapters), paths),
-        peft_version=_PEFT_VERSION,
-    )
-
-
-def _usual_and_exceptions(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    usual = Counter(values.values()).most_common(1)[0][0]
-    exceptions = {}
-    for path, value in values.items():
-        if value != usual:
-            is_plain = re.fullmatch(r"[\w.]+", path) and not any(
-                look_up({path: 1}, other, 0) for other in values if other != path
-            )
-            exceptions[path if is_plain else f"^{re.escape(path)}"] = value
-    return usual, exceptions
-
-
-def _selection(wanted: list[str], paths: list[str]) -> str | list[str]:
-    """The plainest `target_modules` that selects these modules and no other."""
-    for names in (sorted({path.rpartition(".")[2] for path in wanted}), sorted(wanted)):
-        if {path for path in paths if selects(names, path)} == set(wanted):
-            return names
-    return "|".join(re.escape(path) for path in sorted(wanted))

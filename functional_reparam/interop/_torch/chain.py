@@ -12,9 +12,10 @@ from ..._base.layout import Layout
 from ..._base.protocol import Tensors
 from ..._base.tensors import leaf_like
 from ..._modules.survey import Survey
-from ..._weights.chain import Chain, key_of
+from ..._weights.chain import Chain
 from ..._weights.foreign.adapt import as_transform
 from ..._weights.inverse import reproduces
+from ..._weights.keys import key_of
 from ...transforms import Mask, Orthogonal, SpectralNorm, WeightNorm
 from .forms import Form
 from .links import as_builtin, is_near_orthogonal, magnitude_dims, spectral_dim, torch_orthogonal

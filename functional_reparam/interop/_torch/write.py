@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base.autocast import without_autocast
 from ..._base.dicts import Originals, Transforms
 from ..._base.protocol import Tensors
 from ..._base.tensors import fresh
@@ -58,13 +57,12 @@ def to_state_dict(
 @torch.no_grad()
 def _pruned(chain: Chain, tensors: Tensors, weight: Tensor) -> Tensors:
     """Two tensors whose product is the weight, by suffix, or nothing if no mask holds."""
-    masks = [link.own(tensors)["mask"] for link in chain.links if type(link.transform) is Mask]
+    given = chain.given(tensors)
+    masks = [link.own(given)["mask"] for link in chain.links if type(link.transform) is Mask]
     orig, factors = weight, []
     if masks and type(chain.links[-1].transform) is Mask:
         # The values under the last mask are kept, so that they can grow back.
-        orig = without_autocast(
-            weight.device.type, lambda: fresh(chain.derive(tensors, chain.context(), stop=-1)[0])
-        )
+        orig = fresh(chain.weight(tensors, stop=-1))
         factors.append(masks.pop())
     factors += [mask != 0 for mask in masks if not weight[mask == 0].any()]
     if not factors:

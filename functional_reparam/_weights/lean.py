@@ -1,27 +1,49 @@
-"""Keeping a sharded block's derived weights out of what autograd saves.
+"""Keeping derived weights out of what autograd saves.
 
-FSDP frees a block's originals after its forward, but autograd would hold the whole weights derived
-from them until backward. So it is given a recipe in their place, which runs when FSDP has gathered
-the block again.
+Autograd would hold every derived weight until backward. Under `lazy=True` and in a block that FSDP
+has sharded it is given a recipe in their place, which derives the weight again.
 """
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from .._base.protocol import Tensors
-from .._base.torch_private import version, view_base
-from .._weights.factored import Deferred
-from ._weights import Value
+from .._base.torch_private import in_backward, saving_hook, version, view_base
+
+_Value = TypeVar("_Value")
+PLAIN = (None, True)
 
 
-def _memory_of(value: Value) -> Tensor:
-    tensor = value.x if isinstance(value, Deferred) else value
+def region_now() -> tuple[object, bool]:
+    """Changes on the way into a checkpoint: the reentrant kind turns gradients off."""
+    hook = saving_hook()
+    return None if isinstance(hook, Lean) else hook, torch.is_grad_enabled()
+
+
+def in_plain_region() -> bool:
+    """Whether this code runs once, with gradients on."""
+    return region_now() == PLAIN and not in_backward()
+
+
+def leanly(derive: Callable[[], _Value], tensors: Tensors) -> _Value:
+    """Run a derivation from `tensors`, through the running `Lean` if there is one."""
+    hook = saving_hook()
+    if isinstance(hook, Lean) and torch.is_grad_enabled():
+        return hook.derive(derive, derive, tensors)
+    return derive()
+
+
+def _memory_of(value: Any) -> Tensor:
+    """The base of a tensor, or of the part of an unbuilt weight that is built."""
+    tensor = value if isinstance(value, Tensor) else value.x
+    tensor = tensor[0] if isinstance(tensor, tuple) else tensor
     base = view_base(tensor)
-    return tensor if base is None else base
+    return tensor if base is None else base  # type: ignore[no-any-return]
 
 
 def _unchanged(tensor: Tensor, expected: int, name: str) -> Tensor:
@@ -37,7 +59,7 @@ def _unchanged(tensor: Tensor, expected: int, name: str) -> Tensor:
 class _Recipe:
     """One derivation. It runs at most once more, and goes with the last node that needs it."""
 
-    def __init__(self, again: Callable[[], Value], tensors: Tensors) -> None:
+    def __init__(self, again: Callable[[], Any], tensors: Tensors) -> None:
         self.again, self.count = again, 0
         self.sources = [(tensor, version(tensor), repr(key)) for key, tensor in tensors.items()]
         self.results: list[Tensor] = []
@@ -71,10 +93,10 @@ def _unpack(packed: Any) -> Tensor:
 
 
 class Lean:
-    """The hook that packs tensors for backward while a sharded block runs."""
+    """The hook that packs tensors for backward while it is open."""
 
     def __init__(self) -> None:
-        self._weights: dict[int, tuple[Tensor, int, _Recipe]] = {}
+        self._weights: dict[int, tuple[weakref.ref[Tensor], int, _Recipe]] = {}
         self._hooks: saved_tensors_hooks | None = saved_tensors_hooks(self, _unpack)
         self._hooks.__enter__()
 
@@ -84,20 +106,21 @@ class Lean:
         self._hooks, self._weights = None, {}
 
     def derive(
-        self, first: Callable[[], Value], again: Callable[[], Value], tensors: Tensors
-    ) -> Value:
+        self, first: Callable[[], _Value], again: Callable[[], _Value], tensors: Tensors
+    ) -> _Value:
         """Run `first`, and have backward run `again`. Both read `tensors`, which may not change."""
         recipe = _Recipe(again, tensors)
         with saved_tensors_hooks(recipe.pack, _unpack):
             value = first()
         memory = _memory_of(value)
-        self._weights[id(memory)] = (memory, version(memory), recipe)
+        self._weights[id(memory)] = (weakref.ref(memory), version(memory), recipe)
         return value
 
     def __call__(self, tensor: Tensor) -> Callable[[], Tensor]:
-        now, known = version(tensor), self._weights.get(id(_memory_of(tensor)))
-        if known is not None and tensor.layout == torch.strided:
-            memory, before, recipe = known
+        now, memory = version(tensor), _memory_of(tensor)
+        known = self._weights.get(id(memory))
+        if known is not None and known[0]() is memory and tensor.layout == torch.strided:
+            _, before, recipe = known
             kinds = [(t.dtype, t.is_conj(), t.is_neg()) for t in (tensor, memory)]
             if now == before and kinds[0] == kinds[1]:
                 view = (tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -8,13 +8,14 @@ A weight that is needed in a second frame is derived again, from the `Draw` that
 
 import math
 import threading
+import warnings
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from .._base.protocol import Memo
+from .._base.tensors import differs
 from .._base.torch_private import (
     backward_pass,
     is_sharded,
@@ -22,21 +23,13 @@ from .._base.torch_private import (
     next_node_number,
     node_number,
     running_node,
-    saving_hook,
     version,
 )
-from ._lean import Lean
-from ._weights import Draw, Site, Value
+from .._weights.lean import PLAIN, Lean, region_now
+from ._sites import Draw, Site
 
 # How many calls may wait for a backward pass that recomputes their random or stateful weights.
 WAITING = 64
-PLAIN = (None, True)
-
-
-def region_now() -> tuple[object, bool]:
-    """Changes on the way into a checkpoint: the reentrant kind turns gradients off."""
-    hook = saving_hook()
-    return None if isinstance(hook, Lean) else hook, torch.is_grad_enabled()
 
 
 @dataclass(eq=False)
@@ -50,6 +43,7 @@ class Call:
         first: The number of its first autograd node.
         end: The number after its last.
         draws: By the weight's name and mode.
+        memo: What its random links share.
         buffers: The derived buffers that it has read, each with its name and version.
     """
 
@@ -60,6 +54,7 @@ class Call:
     end: float = math.inf
     thread: int = field(default_factory=threading.get_ident)
     draws: dict[tuple[str, bool], Draw] = field(default_factory=dict)
+    memo: Memo = field(default_factory=dict)
     buffers: list[tuple[str, Tensor, int]] = field(default_factory=list)
 
 
@@ -74,7 +69,7 @@ class Frame:
     starts_call = False
     lean: Lean | None = None
     # None in a method other than forward, which may step an optimizer between two reads.
-    cache: dict[tuple[str, bool], Value] | None = None
+    cache: Memo | None = None
 
 
 class Calls:
@@ -83,14 +78,14 @@ class Calls:
     Attributes:
         traced: While the root's forward is being compiled, its random and stateful weights.
         waiting: The latest calls that read such a weight inside a checkpoint.
+        lent: The weight that was last read outside a call: its name, its memory and a copy.
     """
 
     def __init__(self) -> None:
-        self.traced: dict[str, Value] | None = None
+        self.traced: Memo | None = None
         self.waiting: deque[Call] = deque(maxlen=WAITING)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Calls, ()
+        self.lent: tuple[str, Tensor, Tensor] | None = None
+        self.token: list[Calls] = []  # Stands for this object in a pickle.
 
 
 @dataclass(eq=False)
@@ -135,6 +130,8 @@ def current(calls: Calls) -> Frame | None:
 def open_frame(frame: Frame, part: Part, module: nn.Module, method: str) -> None:
     """Begin a method of a module: as a new call, a part of the running one, or a recomputation."""
     calls = part.calls
+    if calls.lent is not None:
+        take_back(calls)
     outer, entry, is_forward = current(calls), (id(module), method), method == "forward"
     frame.parent, frame.region, frame.backward = _top(calls), region_now(), backward_pass()
     call = recomputed(calls, entry) if outer is None else outer.call
@@ -171,6 +168,18 @@ def close_frame(frame: Frame, calls: Calls) -> None:
         for name, tensor, before in buffers:
             if version(tensor) != before:
                 raise RuntimeError(lost_write(name))
+
+
+def take_back(calls: Calls) -> None:
+    """Warn if the weight that was last read outside a call has been written, as by `nn.init`."""
+    lent, calls.lent = calls.lent, None
+    if lent is not None and differs(lent[2], lent[1]):
+        warnings.warn(
+            f"Code wrote into the derived weight {lent[0]!r}, as nn.init and reset_parameters do, "
+            "but it is derived anew for each reader, so the write is lost. Set it with "
+            "net.load_originals(fr.assign(...)), or initialise the module before fr.init.",
+            stacklevel=5,
+        )
 
 
 def lost_write(name: str) -> str:

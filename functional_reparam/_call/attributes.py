@@ -1,0 +1,109 @@
+"""What a forward stores in plain attributes, which go with its replica.
+
+That loses nothing if the attribute is only a record, or a cache that the next call fills again. It
+changes the next call's result if the code reads the attribute before setting it.
+"""
+
+import dis
+import functools
+import inspect
+import warnings
+from operator import is_
+from typing import Any
+
+from .._base.errors import call_it, listing
+from .._base.torch_private import BOOKKEEPING, BUFFERS, NON_PERSISTENT
+from .._modules.layers import is_stock
+from .._modules.survey import Survey
+from .bytecode import methods_named, plain_function, steps_of
+
+_CONTAINERS = frozenset({list, dict})
+_ONLY_ADDS = ("append", "extend", "update", "clear")
+_ABSENT = object()
+
+
+class Attributes:
+    """The attributes of a replica's modules before the call, but for torch's own layers."""
+
+    def __init__(self, survey: Survey, twins: list[Any]) -> None:
+        self.survey, self.twins = survey, twins
+        self.before = {i: vars(t).copy() for i, t in enumerate(twins) if not is_stock(type(t))}
+
+    def settle(self, method: str | None, changed_buffers: list[str]) -> set[str]:
+        """Warn of state that is lost. Return those changed buffers that belong to a cache."""
+        cached: set[str] = set()
+        for index, before in self.before.items():
+            now, own = vars(self.twins[index]), vars(self.survey.modules[index])
+            names = [key for key in own.keys() - BOOKKEEPING if _has_grown(own[key], now.get(key))]
+            if len(now) != len(before) or not all(map(is_, now.values(), before.values())):
+                names += [k for k in now if not _is_same(before.get(k, _ABSENT), now[k])]
+            if names:
+                cached |= self._settle(
+                    index, sorted(set(names) - BOOKKEEPING), method, changed_buffers
+                )
+        return cached
+
+    def _settle(
+        self, index: int, names: list[str], method: str | None, changed: list[str]
+    ) -> set[str]:
+        twin, path = self.twins[index], self.survey.paths[index]
+        entry = method.rpartition(".")[2] if method and not index else "forward"
+        read, updated = _usage(type(twin), entry)  # type: ignore[arg-type]
+        state = vars(twin)
+        buffers = {path + name for name in state[NON_PERSISTENT] & state[BUFFERS].keys()} & set(
+            changed
+        )
+        is_cache = bool(buffers) or any(
+            "cache" in n.lower() and type(state[n]) is not list for n in names
+        )
+        is_cache = is_cache and not any(n in updated or type(state[n]) is bool for n in names)
+        lost = [name for name in names if name in read]
+        if lost and not is_cache:
+            warnings.warn(
+                f"{call_it(path)}, a {type(twin).__name__}, keeps {listing(lost)} in plain "
+                "attributes from one call to the next, but every call of fr.reparametrize starts "
+                "from the module as it is. Use fr.as_module, or make that state a buffer.",
+                stacklevel=6,
+            )
+        return buffers if is_cache and names else set()
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) in (int, float, str) and type(old) is type(new) and old == new)
+
+
+def _has_grown(own: Any, copy: Any) -> bool:
+    return type(own) in _CONTAINERS and type(copy) is type(own) and len(copy) != len(own)
+
+
+@functools.lru_cache(maxsize=256)
+def _usage(cls: type, name: str, path: tuple[str, ...] = ()) -> tuple[set[str], set[str]]:
+    """The attributes that a method may read before it sets them, and those that it then sets."""
+    read: set[str] = set()
+    updated: set[str] = set()
+    for function in filter(None, map(plain_function, methods_named(cls, name))):
+        steps = steps_of(getattr(inspect.unwrap(function), "__code__", function.__code__))
+        jumps: list[int] = []
+        set_until: dict[str, float] = {}  # A store counts until the branch that holds it ends.
+        used: set[str] = set()
+        for position, step in enumerate(steps):
+            attribute, later = step.argval, steps[position + 1 : position + 3]
+            if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
+                jumps.append(step.argval)
+            elif step.opname == "STORE_ATTR":
+                set_until[attribute] = min((j for j in jumps if j > step.offset), default=1e9)
+                updated |= used & {attribute}
+            elif step.opname.startswith("LOAD_") and isinstance(attribute, str):
+                if step.opname not in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):
+                    continue  # A constant may be the name in a getattr or hasattr.
+                found = set() if later and later[0].argval in _ONLY_ADDS else {attribute}
+                if attribute not in (*path, name) and len(path) < 4:
+                    inner = _usage(cls, attribute, (*path, name))
+                    found, updated = found | inner[0], updated | inner[1]
+                found = {each for each in found if set_until.get(each, -1) <= step.offset}
+                read |= found
+                if not any(
+                    "JUMP" in s.opname or s.opname in ("COMPARE_OP", "IS_OP") for s in later
+                ):
+                    used |= found
+    return read, updated

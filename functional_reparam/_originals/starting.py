@@ -1,0 +1,88 @@
+"""Giving new links their first values, for `init` and `add_transforms`."""
+
+import warnings
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .._base.errors import listing
+from .._base.protocol import Tensors
+from .._weights.chain import Chain
+from .._weights.inverse import invert
+from .._weights.plan import Plan
+
+
+def in_starting_order(plan: Plan) -> list[Chain]:
+    """The module's chains in its own order, but each after those that make what it starts from."""
+    makers = {
+        key: c for c in list(plan.ordered.values())[::-1] for key in c.declared if key != c.name
+    }
+    done: dict[str, Chain] = {}
+
+    def maker(key: str) -> Chain | None:
+        while key in makers:
+            key = makers[key].name
+        return plan.chains.get(key)
+
+    def sources(chain: Chain) -> list[str]:
+        nested = [each for key, each in chain.upstream.items() if key not in chain.sources]
+        return [*chain.sources, *(key for each in nested for key in sources(each))]
+
+    def visit(chain: Chain, path: list[str]) -> None:
+        if chain.name in path:
+            raise ValueError(
+                f"{listing(path)} each start from a tensor that the next one owns, so none can be "
+                "initialised first. Let the transforms of one of them own both."
+            )
+        if chain.name not in done:
+            for other in filter(None, map(maker, sources(chain))):
+                visit(other, [*path, chain.name])
+            done[chain.name] = chain
+
+    for name in plan.survey.slots:
+        if name in plan.chains:
+            visit(plan.chains[name], [])
+    return list(done.values())
+
+
+def start(
+    plan: Plan,
+    chain: Chain,
+    weight: Tensor,
+    tensors: Tensors,
+    fresh_from: int,
+    generator: torch.Generator | None,
+) -> tuple[Chain, Tensors]:
+    """Invert a chain around the shared tensors that exist already."""
+    try:
+        chain, stored, _ = invert(chain, weight, tensors, fresh_from, generator, plan.holders)
+    except Exception as error:
+        for key in chain.shared:
+            if (first := plan.holders[key][0]).name != chain.name:
+                error.add_note(
+                    f"{chain.name!r} shares {key!r} with {first.name!r}, its first owner."
+                )
+        raise
+    return chain, stored
+
+
+def warn_of_unclaimed_stacks(chains: Iterable[Chain]) -> None:
+    """Warn where a link would treat what looks like a stack of matrices as one matrix."""
+    found = []
+    for chain in chains:
+        layout = chain.layout
+        if len(chain.shape) < 3 or chain.shape[0] == 1 or layout.batch_dims:
+            continue
+        is_unclaimed = not layout.known or min(layout.out_dim, layout.in_dim) > 0
+        if is_unclaimed and any(link.transform._needs_outputs for link in chain.links):
+            found.append(chain)
+    if found:
+        count = len(found[0].shape) - 2
+        warnings.warn(
+            f"No layout says what the leading dimension of {listing(c.name for c in found)} is, so "
+            f"{found[0]} treats the shape {found[0].shape} as one weight. For a stack of (out, in) "
+            f"matrices, such as experts, pass layout=fr.Layout({count}, {count + 1}, "
+            f"batch_dims={count}). For a kernel, pass layout=fr.Layout(0, 1).",
+            stacklevel=3,
+        )

@@ -1,0 +1,30 @@
+"""What peft computes anew when it loads an adapter: a rewritten base, and VeRA's matrices."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._base.protocol import Context, Tensors
+from ..._base.rows import from_rows, to_rows
+from ..._base.tensors import widen
+from ...transforms import LoRA
+
+
+def rewritten_base(weight: Tensor, start: str, rank: int, scaling: float, ctx: Context) -> Tensor:
+    """The base that is left when PiSSA or OLoRA has moved a part of it into the factors."""
+    if start != "olora":
+        return LoRA(rank, init="pissa").init(weight, ctx)[0]
+    rows = widen(to_rows(weight, ctx.layout))
+    q, r = torch.linalg.qr(rows)
+    rest = rows - scaling * q[:, :rank] @ r[:rank]
+    return from_rows(rest, ctx.shape, ctx.layout).to(weight.dtype)
+
+
+def vera_matrices(seed: int, shapes: dict[str, torch.Size]) -> Tensors:
+    """The matrices of an adapter that was saved with `save_projection=False`."""
+    generator, found = torch.Generator().manual_seed(seed), {}
+    for key in ("vera_A", "vera_B"):
+        bound = math.sqrt(6 / shapes[key][1])
+        found[key] = torch.empty(shapes[key]).uniform_(-bound, bound, generator=generator)
+    return found

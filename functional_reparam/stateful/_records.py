@@ -1,0 +1,56 @@
+"""What a stateful module knows, as plain values, so that its pickles name no internal class.
+
+A record holds each weight's transforms, and says in which modules its originals are stored. Only
+add to it, with a default for what earlier pickles lack.
+"""
+
+from typing import Any
+
+from .._base.protocol import Peer
+from .._weights.chain import Chain
+from ._frames import Calls, Part
+from ._sites import Site, Weight
+
+Record = dict[str, Any]
+
+
+def as_record(part: Part) -> Record:
+    sites = {attribute: _site_record(site) for attribute, site in part.sites.items()}
+    return {
+        "tree": part.calls.token,
+        "sites": sites,
+        "is_root": part.is_root,
+        "builds": part.builds,
+    }
+
+
+def _site_record(site: Site) -> Record:
+    weight, chain = site.weight, site.weight.chain
+    return {
+        "place": (chain.name, chain.shape, chain.layout),
+        "transforms": [link.transform for link in chain.links],
+        "starts_from": chain.sources,
+        "peers": list(map(tuple, chain.peers)),
+        "flags": (weight.acting, weight.written, weight.is_buffer, weight.varies),
+        "owner": site.owner,
+        "stores": site.stores,
+        "sources": site.sources,
+    }
+
+
+def from_record(record: Record) -> Part:
+    token = record[
+        "tree"
+    ]  # One list for the whole tree, in which its first module leaves the Calls.
+    if not token:
+        token.append(Calls())
+    sites = {attribute: _site(each) for attribute, each in record["sites"].items()}
+    return Part(token[0], sites, record["is_root"], record["builds"])
+
+
+def _site(record: Record) -> Site:
+    stores, sources, peers = record["stores"], record["sources"], record["peers"]
+    name, shape, layout = record["place"]
+    links, first = record["transforms"], record["starts_from"]
+    chain = Chain(name, shape, layout, links, stores | sources, first, [Peer(*p) for p in peers])
+    return Site(Weight(chain, *record["flags"]), record["owner"], stores, sources)

@@ -93,9 +93,7 @@ def test_the_version_is_that_of_the_package():
     ("name", "value"), list(public()), ids=lambda v: v if type(v) is str else ""
 )
 def test_each_name_is_documented(name, value):
-    assert re.search(
-        rf"(`|\bfr\.|\bprune\.|\binterop\.){name.rpartition('.')[2]}\b(?! )|\.{name}\b", MANUAL
-    )
+    assert re.search(rf"(`|`prune\.|\bfr\.(\w+\.)?){name.rpartition('.')[2]}\b(?! )", MANUAL)
     if callable(value):
         assert not value.__doc__.startswith(f"{value.__name__}(")  # What @dataclass makes up.
 

@@ -13,6 +13,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _VERSION = attrgetter("_version")
@@ -48,6 +49,8 @@ TORCH_WEIGHT_NORM = torch._weight_norm  # What torch's own weight_norm calls.
 WEIGHT_NORM_BACKWARD = torch.ops.aten._weight_norm_interface_backward.default
 # The part of a convolution's forward that takes the weight as an argument.
 CONVOLVE = "_conv_forward"
+# The documented way to see each operator that runs, which has no public import path.
+DispatchMode: Any = TorchDispatchMode
 # Where module.compile() keeps its compiled call, which is bound to that very module.
 COMPILED_CALL = "_compiled_call_impl"
 # Rebuilds an RNN's cache of its weights, which would then outlive their call.
@@ -340,6 +343,11 @@ def backward_pass() -> int:
 def running_node() -> Any:
     """The autograd node for whose sake a checkpoint is being recomputed."""
     return torch._C._current_autograd_node()
+
+
+def argument_names(operator: Any) -> list[str]:
+    """The names of an aten operator's arguments, in order."""
+    return [argument.name for argument in operator._schema.arguments]
 
 
 def is_dtensor(tensor: object) -> bool:

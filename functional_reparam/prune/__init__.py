@@ -1,5 +1,7 @@
 """Pruning as pure functions: scores, a pattern, a distribution and a schedule, chosen freely."""
 
+from ._coupled.groups import groups
+from ._coupled.shrinking import resize, shrink
 from ._erk import erk
 from ._hard_concrete import HardConcrete
 from ._masks import masks
@@ -22,6 +24,7 @@ __all__ = [
     "current_masks",
     "erk",
     "gradient_scores",
+    "groups",
     "magnitude_scores",
     "masks",
     "overlap",
@@ -30,7 +33,9 @@ __all__ = [
     "regrow",
     "reset_optimizer",
     "reset_state",
+    "resize",
     "rewind",
+    "shrink",
     "shuffle",
     "sparsity",
     "taylor_scores",

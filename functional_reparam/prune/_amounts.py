@@ -108,19 +108,22 @@ class Amount:
         return f"{self.label}={shown(self.value)}"
 
 
+def checked_amount(value: Any, label: str, where: str) -> Amount:
+    """One amount of the argument `label`, which errors call `where`."""
+    if label == "count":
+        return Amount(_count(value, where), where, is_count=True)
+    hint = ", or pass count= for a number of entries" if label == "sparsity" else ""
+    return Amount(fraction(value, where, hint), where)
+
+
 def amounts(targets: Targets, given: Any, label: str) -> dict[str, Amount]:
     """The amount of each chosen target that `given`, a number or a mapping, applies to."""
-
-    def checked(value: Any, where: str) -> Amount:
-        if label == "count":
-            return Amount(_count(value, where), where, is_count=True)
-        hint = ", or pass count= for a number of entries" if label == "sparsity" else ""
-        return Amount(fraction(value, where, hint), where)
-
     if not isinstance(given, Mapping):
-        return dict.fromkeys([target.name for target in targets.chosen], checked(given, label))
+        return dict.fromkeys(
+            [target.name for target in targets.chosen], checked_amount(given, label, label)
+        )
     values = targets.by_name(given, label)
     names = [target.name for target in targets.chosen if target.name in values]
     if not names:
         raise ValueError(f"{label} names none of the tensors to prune.")
-    return {name: checked(values[name], f"{label}[{name!r}]") for name in names}
+    return {name: checked_amount(values[name], label, f"{label}[{name!r}]") for name in names}

@@ -13,6 +13,8 @@ from .._base.errors import listing
 from .._base.globs import Patterns
 from . import _pools as pools
 from ._amounts import Amount, Number, amounts
+from ._coupled.groups import Groups
+from ._coupled.masking import group_masks
 from ._patterns import Block, Channel, NofM, require_pattern
 from ._ranking import Ranking, by_member, count_true, rank
 from ._targets import Target, Targets, anywhere
@@ -26,7 +28,7 @@ def masks(
     *,
     count: int | Tensor | Mapping[str, int | Tensor] | None = None,
     scores: Mapping[str, Tensor] | None = None,
-    pattern: NofM | Block | Channel | None = None,
+    pattern: NofM | Block | Channel | Groups | None = None,
     over: Literal["tensor", "global", "output"] = "tensor",
     only: Patterns | None = None,
 ) -> dict[str, Tensor]:
@@ -49,7 +51,8 @@ def masks(
         scores: By tensor name, a real tensor of the weight's shape. Higher is kept, and signs
             count. The default is the derived weights' magnitudes, before any `Quantize`.
         pattern: None for single entries. `NofM` needs no amount. `Block` and `Channel` come as
-            near to the amount as whole groups can.
+            near to the amount as whole groups can. With what `groups` returns, amounts are of each
+            group's units, and a mapping or `only` names groups.
         over: Where entries compete and the amount is met: in each `"tensor"`, in all tensors
             together (`"global"`), or among the entries that feed each `"output"`.
         only: Names or globs of the tensors to prune. None is all that have a `Mask`.
@@ -67,6 +70,9 @@ def masks(
     """
     _check_choices(sparsity, count, pattern, over)
     targets = Targets(module, originals, transforms, only)
+    if isinstance(pattern, Groups):
+        amount, label = (sparsity, "sparsity") if count is None else (count, "count")
+        return group_masks(targets, pattern, amount, label, scores, over)
     goals = _goals(targets, sparsity, count, pattern)
     chosen = [target for target in targets.chosen if target.name in goals]
     given = None if scores is None else targets.scores(scores, "scores", chosen)
@@ -89,7 +95,7 @@ def masks(
 def _check_choices(sparsity: Any, count: Any, pattern: Any, over: Any) -> None:
     if over not in ("tensor", "global", "output"):
         raise ValueError(f"over must be 'tensor', 'global' or 'output', not {over!r}.")
-    require_pattern(pattern)
+    require_pattern(None if isinstance(pattern, Groups) else pattern)
     if sparsity is not None and count is not None:
         raise ValueError("sparsity and count say the same in two ways. Pass one of them.")
     if sparsity is None and count is None and not isinstance(pattern, NofM):
@@ -99,7 +105,7 @@ def _check_choices(sparsity: Any, count: Any, pattern: Any, over: Any) -> None:
             "over='global' shares one amount among the tensors, but a mapping gives one to each. "
             "Pass one number, and choose the tensors with only=."
         )
-    if over == "output" and isinstance(pattern, Channel):
+    if over == "output" and isinstance(pattern, (Channel, Groups)):
         raise ValueError(
             "Channels cannot compete inside one output, as over='output' asks. Use over='tensor' "
             "or 'global'."

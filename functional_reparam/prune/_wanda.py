@@ -49,7 +49,8 @@ def wanda_scores(
         transforms: Its transforms.
         batches: Each is a tensor (the only argument), a tuple or list (arguments) or a mapping
             (keywords).
-        only: Names or globs of the tensors to score. None is all that have a `Mask`.
+        only: Names or globs of the tensors to score. None is all that have a `Mask`, but for
+            vectors, such as biases, that enter no product.
         progress: Show a progress bar.
 
     Raises:
@@ -71,6 +72,11 @@ def wanda_scores(
     for batch in each(batches, "Wanda", progress):
         squares.watch(net, batch)
     sums = squares.sums
+    if only is None and sums:  # What is only added or scales, as a bias does, has no such score.
+        targets.chosen = [
+            t for t in targets.chosen if t.name in sums or sum(n > 1 for n in t.chain.shape) > 1
+        ]
+        chosen = {target.name: chosen[target.name] for target in targets.chosen}
     unseen = [name for name in chosen if name not in sums or anywhere(~sums[name].any())]
     if unseen:
         raise ValueError(

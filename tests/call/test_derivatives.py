@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import functional_reparam as fr
+from tests.compress.helpers import SMALL
 from tests.oracle import Pruned
 from tests.sweep.layers import LAYERS
 from tests.sweep.subject import TOLERANCE, Subject
@@ -87,7 +88,7 @@ def test_a_checkpoint_under_grad_is_refused_in_our_words(reentrant):
 
 
 def test_transformers_checkpointing_works_under_grad():
-    config = hf.LlamaConfig(9, 8, 8, 1, 2)
+    config = hf.LlamaConfig(**SMALL)
     case, ids = Pruned(lambda: hf.LlamaForCausalLM(config)), torch.tensor([[1, 2, 3]])
     case.module.gradient_checkpointing_enable()
     found = grad(lambda params: case.net(params)(ids, labels=ids).loss)(case.params)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import functional_reparam as fr
 from functional_reparam._call.writes import find_writes
 from functional_reparam._modules.survey import Survey
+from tests.compress.helpers import SMALL
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 X = torch.ones(4)
@@ -188,10 +189,10 @@ def test_a_record_or_a_cache_draws_none(forward):
 def test_dynamic_rope(returned):
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     options = {"max_position_embeddings": 16, "initializer_range": 0.3, "rope_parameters": rope}
-    model = hf.LlamaForCausalLM(hf.LlamaConfig(50, 32, 32, 1, 4, **options)).eval()
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, **options)).eval()
     plain, (params, buffers) = copy.deepcopy(model), fr.init(model, {})
     for length in (12, 60, 12):
-        ids = torch.randint(50, (1, length))
+        ids = torch.randint(32, (1, length))
         output = fr.reparametrize(model, (params, buffers), {}, return_updates=returned)(ids)
         buffers |= output[1] if returned else {}
         assert_close((output[0] if returned else output).logits, plain(ids).logits)
@@ -282,7 +283,7 @@ class Waits(TorchDispatchMode):
 @pytest.mark.parametrize("kind", ["resnet", "llama"])
 def test_a_step_waits_no_more_than_the_plain_model(kind, training):
     if kind == "llama":
-        model, x = hf.LlamaModel(hf.LlamaConfig(9, 8, 8, 1, 2)), torch.tensor([[1, 2, 3]])
+        model, x = hf.LlamaModel(hf.LlamaConfig(**SMALL)), torch.tensor([[1, 2, 3]])
         transforms = dict.fromkeys(fr.select(model, "*proj.weight"), fr.LoRA(2))
     else:
         config = hf.ResNetConfig(embedding_size=4, hidden_sizes=[8], depths=[1])

@@ -83,6 +83,26 @@ def equals_one_process(layout, kind):
     compare(net, spread(net, layout), pure, torch.randn(4, 8, 6))
 
 
+@check(*[(layout,) for layout in LAYOUTS])
+def shared_and_derived_from(layout):
+    model, lora = Blocks(), fr.LoRA(2, share={"lora_A": "A"})
+    transforms = dict.fromkeys(["blocks.0.up.weight", "blocks.1.up.weight"], lora) | {
+        "A": fr.SpectralNorm(),
+        "blocks.1.down.weight": fr.From("blocks.1.up.weight", torch.t),
+    }
+    originals = fr.init(model, transforms)
+    net = fr.as_module(model, fr.clone(originals), transforms)
+    compare(net, spread(net, layout), (model, originals, transforms), torch.randn(4, 8, 6))
+
+
+@check()
+def a_source_in_another_block_is_refused():
+    model, transforms = Blocks(), {"blocks.0.up.weight": fr.From("blocks.1.up.weight")}
+    net = spread(fr.as_module(model, fr.init(model, transforms), transforms), "blocks")
+    with pytest.raises(RuntimeError, match=r"'blocks\.0\.up\.weight' is read while 'blocks\.1"):
+        net(torch.ones(2, 6))
+
+
 @check(("ddp", False), ("blocks", False), ("blocks", True))
 def checkpointed(layout, reentrant):
     net, pure = build("random", Blocks(reentrant=reentrant))

@@ -105,7 +105,10 @@ for name in ("batch_norm", "instance_norm"):
 add("weight_norm", lambda: nn.utils.parametrizations.weight_norm(nn.Linear(4, 3)), ROWS)
 
 # Attention.
-attend, small = F.scaled_dot_product_attention, {"dropout": 0.0, "batch_first": True}
+attend, small = (
+    F.scaled_dot_product_attention,
+    {"dropout": 0.0, "batch_first": True, "activation": "gelu"},
+)
 function("F.sdpa", attend, [HEADS, HEADS], HEADS)
 function("F.sdpa(causal)", lambda *a: attend(*a, is_causal=True, scale=0.3), [HEADS] * 3)
 function("F.sdpa(bias)", attend, [HEADS] * 3, (3, 3))

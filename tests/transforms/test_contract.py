@@ -34,15 +34,17 @@ ROWS = torch.nn.functional.normalize(randn(3, 4))
 RANK_TWO = with_singular_values(3, 4, [2, 0.5])
 ROTATION = with_singular_values(3, 3, [1, 1, 1])
 
-CASES = [
-    case(fr.Mask(), WIDE, lambda w, _: w[~MASK] == 0, ROWS, overrides={"weight_mask": MASK}),
-    case(fr.Mask(real=True), WIDE, overrides={"weight_mask": MASK.float()}),
-    case(fr.Dropout(0.5), WIDE, None, ROWS),
+RANDOM_OR_ADAPTERS = [
     case(fr.Gaussian(), WIDE, None, ROWS, dtypes=REAL),
     case(fr.VeRA(2, dropout=0.1), WIDE, None, ROWS),
     case(fr.LoRA(2, init="pissa"), WIDE, None, ROWS, dtypes=REAL[:2]),
     case(fr.prune.HardConcrete(fr.prune.Channel(), initial=0.5), CONV, dtypes=REAL),
     case(fr.LoRA(1, layout=fr.Layout(1, 2, batch_dims=1)), BATCH, dtypes=REAL),
+]
+CASES = [
+    case(fr.Mask(), WIDE, lambda w, _: w[~MASK] == 0, ROWS, overrides={"weight_mask": MASK}),
+    case(fr.Mask(real=True), WIDE, overrides={"weight_mask": MASK.float()}),
+    case(fr.Dropout(0.5), WIDE, None, ROWS),
     case(fr.WeightNorm(), CONV, None, randn(3, 2, 2)),
     case(fr.WeightNorm(None), WIDE, None, ROWS, dtypes=[torch.float16]),
     case(fr.Sphere(), WIDE, has.unit_rows, ROWS),
@@ -89,14 +91,16 @@ CASES = [
 
 
 @pytest.mark.filterwarnings("error:There is a performance drop")
-@pytest.mark.parametrize(("transform", "layer", "options"), CASES)
+@pytest.mark.parametrize(("transform", "layer", "options"), CASES + RANDOM_OR_ADAPTERS)
 def test_contract(transform, layer, options):
     fr.testing.check_transform(transform, layer, **options)
 
 
 def test_the_cases_cover_the_catalogue():
-    beside_their_definitions = {"LoRA", "DoRA", "IA3", "Quantize"}  # test_lora and test_quantize.
-    covered = {type(case.values[0]).__name__ for case in CASES} | beside_their_definitions
+    beside_their_definitions = {"LoRA", "DoRA", "IA3", "Quantize", "From"}
+    covered = {
+        type(case.values[0]).__name__ for case in CASES + RANDOM_OR_ADAPTERS
+    } | beside_their_definitions
     assert covered >= set(fr.transforms.__all__)
 
 

@@ -1,0 +1,1 @@
+"""Channels that can only be removed together: finding them, masking them and cutting them out."""

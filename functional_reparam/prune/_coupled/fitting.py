@@ -1,0 +1,206 @@
+"""Setting the sizes that a model keeps in attributes, and checking the smaller model.
+
+An attribute such as `num_heads` may have to follow any dimension of its own value that shrinks in
+its module. A stale one need not raise, so each operator's shapes are compared with those that the
+labels predict. At the first that differs, choices for the running modules are tried until the call
+gets further. A choice holds for all modules whose paths differ only in their numbers.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._base.tensors import is_inexact
+from ..._call.bytecode import reached
+from .analysis import Analysis, Step
+from .labels import Array, Labels, dims_of
+from .running import Run
+
+_MOST_TRIES = 64
+_SIZE = re.compile(r"(heads?|dim|size|features|channels|width)$")
+Choice = tuple[str, str]  # A role, and the name of an attribute.
+
+
+class Misfit(Exception):
+    """The smaller model does not do what the masked one does."""
+
+    def __init__(self, reason: str, position: tuple[bool, int], stack: list[str]) -> None:
+        super().__init__(reason)
+        self.position, self.stack = position, stack
+
+
+def _role(path: str, module: nn.Module) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", path) + type(module).__name__
+
+
+def _sizes(labels: Labels, removed: Array) -> dict[int, int]:
+    """The new size of each labelled dimension."""
+    sizes = {}
+    for array in labels:
+        for dim in dims_of(array):
+            others = tuple(each for each in range(array.ndim) if each != dim)
+            sizes[dim] = int((~removed[array]).any(others).sum())
+    return sizes
+
+
+class Fitter:
+    """Fits the attributes of `small`, which is a model with the `removed` classes cut out."""
+
+    def __init__(self, small: nn.Module, analysis: Analysis, removed: Array) -> None:
+        self.small, self.analysis, self.removed = small, analysis, removed
+        self.modules = dict(small.named_modules())
+        self.shrunk: dict[str, dict[int, list[int]]] = {path: {} for path in self.modules}
+        self.old: dict[tuple[str, str], Any] = {}
+        self.roles: dict[str, list[str]] = {}
+        for path, module in self.modules.items():
+            self.roles.setdefault(_role(path, module), []).append(path)
+        self.outputs: list[Tensor] = []
+        self.chosen: dict[Choice, int] = {}
+        for step in (*analysis.steps[False], *analysis.steps[True]):
+            for shape, labels in step.outputs:
+                self._note(step.stack[-3:], shape, _sizes(labels, removed))
+        for name, own in analysis.stored.items():
+            parts, sizes = name.split("."), {d: int((~removed[c]).sum()) for d, c in own.items()}
+            self._note([".".join(parts[:-1]), ".".join(parts[:-2])], analysis.shapes[name], sizes)
+
+    def _note(self, paths: list[str], shape: tuple[int, ...], sizes: dict[int, int]) -> None:
+        for path, (dim, size) in itertools.product(paths, sizes.items()):
+            if size != shape[dim] and path in self.shrunk:
+                known = self.shrunk[path].setdefault(shape[dim], [])
+                known += [size] * (size not in known)
+
+    def _options(self, path: str, name: str) -> list[Any]:
+        """The values that an attribute may have to take, its old one first."""
+        value = self.old.setdefault((path, name), vars(self.modules[path]).get(name))
+        parts = list(value) if type(value) in (tuple, list, torch.Size) else [value]
+        if not parts or len(parts) > 8 or any(type(part) is not int for part in parts):
+            return [value]
+        each = [[part, *self.shrunk[path].get(part, [])] for part in parts]
+        found = list(itertools.islice(itertools.product(*each), 16))
+        return [new[0] if type(value) is int else type(value)(new) for new in found]
+
+    def _apply(self, choices: dict[Choice, int]) -> None:
+        for (role, name), index in choices.items():
+            for path in self.roles[role]:
+                if name in vars(self.modules[path]):
+                    options = self._options(path, name)
+                    vars(self.modules[path])[name] = options[min(index, len(options) - 1)]
+
+    def _tries(self, stack: list[str]) -> Iterator[dict[Choice, int]]:
+        classes = [type(self.modules[path]) for path in stack if path in self.modules]
+        read = {name for _, code in reached(classes, ["forward"]) for name in code.names}
+        counts: dict[Choice, int] = {}
+        for path in [path for path in reversed(stack) if path in self.modules]:
+            module = self.modules[path]
+            for name in vars(module):
+                is_open = name in read or name in ("normalized_shape", "num_groups", "num_features")
+                if is_open and len(self._options(path, name)) > 1:
+                    counts.setdefault((_role(path, module), name), len(self._options(path, name)))
+        for size in (1, 2, 3):
+            for names in itertools.combinations(counts, size):
+                others = [
+                    [i for i in range(counts[n]) if i != self.chosen.get(n, 0)] for n in names
+                ]
+                yield from (
+                    dict(zip(names, each, strict=True)) for each in itertools.product(*others)
+                )
+
+    def fit(self, hopeless: set[tuple[type, str]]) -> None:
+        """Raise a `Misfit` unless the shapes come out right. `hopeless` keeps failed searches."""
+        misfit = self._misfit()
+        while misfit is not None:
+            inner = type(self.modules.get(misfit.stack[-1] if misfit.stack else ""))
+            problem = inner, re.sub(r"\d+|'.*?'", "", str(misfit))
+            tries = () if problem in hopeless else self._tries(misfit.stack)
+            for choices in itertools.islice(tries, _MOST_TRIES):
+                self._apply(choices)
+                later = self._misfit()
+                if later is None or later.position > misfit.position:
+                    self.chosen |= choices
+                    misfit = later
+                    break
+                self._apply({choice: self.chosen.get(choice, 0) for choice in choices})
+            else:
+                hopeless.add(problem)
+                raise misfit
+
+    def tidy(self) -> None:
+        """Also update the sizes that no forward reads, where there is no doubt about them."""
+        classes = {type(module) for module in self.modules.values()}
+        read = {name for _, code in reached(classes, ["forward"]) for name in code.names}
+        for path, module in self.modules.items():
+            is_stock = type(module).__module__.startswith("torch.nn.")
+            for name in [] if is_stock else [n for n in vars(module) if _SIZE.search(n)]:
+                if name not in read and "head_" not in name.removeprefix("all_head"):
+                    options = self._options(path, name)
+                    vars(module)[name] = options[-1] if len(options) == 2 else options[0]
+
+    def _misfit(self) -> Misfit | None:
+        self.outputs = []
+        for training, steps in self.analysis.steps.items():
+            check = _Check(steps, self.removed)
+            run = Run(self.small, training, check)
+            try:
+                self.outputs += run(self.analysis.example)
+            except Exception as error:
+                where = repr(run.stack[-1]) if run.stack and run.stack[-1] else "the root module"
+                cause = str(error).partition("\n")[0]
+                reason = f"the code of {where} needs their number ({cause})"
+                return Misfit(reason, (training, check.position), run.stack)
+        return None
+
+
+class _Check:
+    """Compares a call's shapes with the prediction, for as long as it takes the traced course."""
+
+    def __init__(self, steps: list[Step], removed: Array) -> None:
+        self.steps, self.removed, self.position, self.is_on_course = steps, removed, 0, True
+
+    def __call__(self, func: Any, arguments: Any, outputs: list[Tensor], stack: list[str]) -> None:
+        step = self.steps[self.position] if self.position < len(self.steps) else None
+        self.is_on_course &= step is not None and step.operator == str(func)
+        if self.is_on_course and step is not None:
+            for output, (shape, labels) in zip(outputs, step.outputs, strict=False):
+                for dim, size in _sizes(labels, self.removed).items():
+                    if size != shape[dim] and output.shape[dim : dim + 1] != (size,):
+                        raise ValueError(
+                            f"{func} gives shape {tuple(output.shape)}, without {size}"
+                        )
+        self.position += 1
+
+
+def require_equal(found: list[Tensor], masked: nn.Module, example: Any) -> None:
+    """Raise a `Misfit` unless these are the masked model's outputs, up to rounding."""
+
+    def outputs(shake: bool) -> list[Tensor]:
+        runs = [Run(masked, training) for training in (False, True)]
+        generator = torch.Generator().manual_seed(0)
+        for run in runs if shake else ():
+            for name, tensor in run.tensors.items():
+                if tensor.is_floating_point():
+                    signs = torch.randint(-1, 2, tensor.shape, generator=generator).to(tensor)
+                    run.tensors[name] = tensor * (1 + signs * torch.finfo(tensor.dtype).eps)
+        return [output for run in runs for output in run(example)]
+
+    expected = outputs(shake=False)
+    error = _distance(found, expected)
+    eps = max((torch.finfo(each.dtype).eps for each in expected if is_inexact(each)), default=0.0)
+    # How far rounding carries depends on the model, so it is measured by shaking the last bits.
+    if not error <= 64 * eps and not error <= 16 * _distance(outputs(shake=True), expected) < 1:
+        reason = f"the smaller model differs from the masked one, by {error:.2g} of its output"
+        raise Misfit(reason, (True, 0), [])
+
+
+def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
+    if [each.shape for each in found] != [each.shape for each in expected]:
+        return float("inf")
+    worst = 0.0
+    for one, other in zip(found, expected, strict=True):
+        if is_inexact(other) and other.numel():
+            error = torch.where(one == other, 0, one - other).abs().nan_to_num(float("inf")).max()
+            worst = max(worst, float(error / other.abs().nan_to_num(0, 0).max().clamp(min=1e-30)))
+    return worst

@@ -175,6 +175,7 @@ class Transform:
     _entrywise: ClassVar[bool] = False  # An entry of the result reads `x` at that place only.
     _entry_fields: ClassVar[tuple[str, ...]] = ()  # The fields that it reads likewise.
     _mask_field: ClassVar[str | None] = None  # The field whose zeros are zeros of the result.
+    _spans_members: ClassVar[bool] = False  # It takes a stack of weights as one tensor.
     _has_step: ClassVar[bool] = False
     _returns_all_state: ClassVar[bool] = False  # `step` also returns state that has not changed.
     _shared: ClassVar[tuple[str, ...]] = ()  # Fields that are shared under their own names.

@@ -27,7 +27,9 @@ class Changes:
         # Originals made with requires_grad=False get no leaves that require it.
         self.requires_grad = not self.parts[0] or any(t.requires_grad for t in tensors.values())
 
-    def replace(self, old_keys: list[str], stored: Tensors, chain: Chain, like: Tensor) -> None:
+    def replace(
+        self, old_keys: list[str], stored: Tensors, chain: Chain, like: Tensor, frozen: bool = False
+    ) -> None:
         """Swap one chain's tensors. New ones that follow the weight are made like `like`."""
         default = self.parts[0 if like.requires_grad else -1]
         home = next((part for part in self.parts if old_keys and old_keys[0] in part), default)
@@ -35,12 +37,21 @@ class Changes:
             old = self.tensors.get(key)
             if old is None:
                 if not any(key in part for part in self.parts):
-                    self._add(key, fresh(value), chain.fields[key].role, home, like)
+                    self._add(
+                        key, fresh(value), "fixed" if frozen else chain.fields[key].role, home, like
+                    )
             elif not is_same(value, old):
                 if old.requires_grad and old.shape == value.shape:
                     self.overwritten[key] = fresh(value)
                 next(p for p in self.parts if key in p)[key] = leaf_like(fresh(value), old)
         self.unneeded.update(set(old_keys) - stored.keys())
+
+    def forget(self, keys: list[str]) -> None:
+        """Take keys out now, so that a new link may use one for a tensor of another kind."""
+        self.tensors = {key: tensor for key, tensor in self.tensors.items() if key not in keys}
+        for part in self.parts:
+            for key in keys:
+                part.pop(key, None)
 
     def _add(self, key: str, value: Tensor, role: Role, home: Tensors, like: Tensor) -> None:
         if role in ("fixed", "state") or not is_inexact(value):

@@ -94,8 +94,8 @@ class Chain:
 
     def _append(self, transform: Transform) -> None:
         ctx = self.context()
-        is_whole = not self.layout.batch_dims or transform._sources or transform._borrowed(ctx)
-        runs = transform if is_whole else PerMember(transform)
+        is_whole = transform._spans_members or transform._borrowed(ctx)
+        runs = transform if is_whole or not self.layout.batch_dims else PerMember(transform)
         fields = runs.fields(ctx)
         if transform.share is not None:
             check_share(transform, fields, self.title(transform))

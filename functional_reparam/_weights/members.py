@@ -41,6 +41,17 @@ def on_members(
     return runs.mapped(method, x, own, ctx) if isinstance(runs, PerMember) else method(x, own, ctx)
 
 
+def stacked_results(
+    link: Transform, method: Callable[..., Any], x: Tensor, own: Tensors, ctx: Context
+) -> Any:
+    """The `(x, own)` of `link` that `method(x, own, ctx)` gives, for each member of a stack."""
+    return (
+        PerMember(link).looped(method, x, own, ctx)
+        if ctx.layout.batch_dims
+        else method(x, own, ctx)
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class PerMember(Transform):
     """`inner`, with the leading `batch_dims` on all its tensors but the shared ones."""
@@ -134,8 +145,12 @@ class PerMember(Transform):
         return self._joined(results, ctx)
 
     def recenter(self, x: Any, own: Tensors, ctx: Context) -> tuple[Any, Tensors]:
-        move = self.inner.recenter  # type: ignore[attr-defined]
-        return self._joined([move(*m, _member(ctx)) for m in self._members(x, own, ctx)], ctx)
+        return self.looped(self.inner.recenter, x, own, ctx)  # type: ignore[attr-defined]
+
+    def looped(
+        self, method: Callable[..., Any], x: Any, own: Tensors, ctx: Context
+    ) -> tuple[Any, Tensors]:
+        return self._joined([method(*m, _member(ctx)) for m in self._members(x, own, ctx)], ctx)
 
 
 def _stack_shape(ctx: Context) -> tuple[int, ...]:

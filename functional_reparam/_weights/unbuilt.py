@@ -134,7 +134,7 @@ class Absent:
 
     def __init__(self, weight: Unbuilt, reason: str) -> None:
         chain, given = weight.chain, weight.given
-        like = next((given[key] for key in chain.inputs if given[key].is_floating_point()), None)
+        like = next((given[key] for key in chain.reads if given[key].is_floating_point()), None)
         like = weight.x if isinstance(weight.x, Tensor) else like
         self.reason, self.shape, self.ndim = reason, torch.Size(chain.shape), len(chain.shape)
         self.dtype = torch.get_default_dtype() if like is None else like.dtype

@@ -32,6 +32,8 @@ class From(Transform):
     source: str | tuple[str, ...]
     fn: Callable[..., Tensor] | None = None
 
+    _spans_members = True
+
     def __post_init__(self) -> None:
         if isinstance(self.source, list):
             object.__setattr__(self, "source", tuple(self.source))

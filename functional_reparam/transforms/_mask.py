@@ -22,6 +22,8 @@ class Mask(Transform):
 
     Attributes:
         real: Start with a mask of ones in the weight's dtype, which `init(trainable=...)` can name.
+        from_zeros: Start with the entries that are zero pruned, as for a model that was pruned
+            and then folded.
 
     Examples:
         >>> params, buffers = fr.init(nn.Linear(2, 1), {"weight": fr.Mask()})
@@ -30,6 +32,7 @@ class Mask(Transform):
     """
 
     real: bool = field(default=False, kw_only=True)
+    from_zeros: bool = field(default=False, kw_only=True, metadata={"omit_default": True})
 
     stackable = True
     _entrywise = True
@@ -40,7 +43,8 @@ class Mask(Transform):
 
     def init(self, weight: Tensor, ctx: Context) -> tuple[Tensor, Tensors]:
         dtype = weight.real.dtype if self.real else torch.bool
-        return weight, {"mask": torch.ones_like(weight, dtype=dtype)}
+        mask = (weight != 0).to(dtype) if self.from_zeros else torch.ones_like(weight, dtype=dtype)
+        return weight, {"mask": mask}
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         mask = own["mask"]

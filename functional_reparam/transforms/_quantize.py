@@ -121,16 +121,30 @@ class Quantize(Transform):
         return torch.zeros_like(low), torch.maximum(high, -low)
 
     def _on_computed_grid(self, groups: Tensor) -> Tensor:
-        low, high = self._range(groups)
-        scale = (high - low) / self._steps
-        levels = (groups / or_one(scale)).round()
-        if self.affine:
-            # At a tie both ends may round inward, and quantizing again would find a finer grid.
-            top = (low / or_one(scale)).round() + self._steps
-            levels = torch.where(groups == high, top, torch.minimum(levels, top))
+        levels, scale, _ = self._computed_levels(groups)
         return levels * scale
 
     def _on_learned_grid(self, groups: Tensor, own: Tensors) -> Tensor:
+        levels, scale, _ = self._learned_levels(groups, own)
+        return levels * scale
+
+    def _levels(self, x: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensor, Tensor]:
+        """For each group: its entries' levels, its scale, and how many levels lie below zero."""
+        groups = self._split(x, ctx)
+        return self._learned_levels(groups, own) if self.learned else self._computed_levels(groups)
+
+    def _computed_levels(self, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        low, high = self._range(groups)
+        scale = (high - low) / self._steps
+        levels = (groups / or_one(scale)).round()
+        if not self.affine:
+            return levels, scale, torch.full_like(scale, self._steps)
+        # At a tie both ends may round inward, and quantizing again would find a finer grid.
+        bottom = (low / or_one(scale)).round()
+        top = bottom + self._steps
+        return torch.where(groups == high, top, torch.minimum(levels, top)), scale, -bottom
+
+    def _learned_levels(self, groups: Tensor, own: Tensors) -> tuple[Tensor, Tensor, Tensor]:
         scale = widen(own["log_scale"]).exp()[..., None]
         ratio = groups / scale
         levels = _straight_through(ratio, ratio.detach().round())
@@ -141,7 +155,7 @@ class Quantize(Transform):
         else:
             high = torch.full_like(scale, self._steps)
             low = -high
-        return torch.where(levels < low, low, torch.where(levels > high, high, levels)) * scale
+        return torch.where(levels < low, low, torch.where(levels > high, high, levels)), scale, -low
 
     def _fit(self, groups: Tensor, rounding: float) -> Tensors:
         low, high = self._range(groups)

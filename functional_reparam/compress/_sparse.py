@@ -1,0 +1,101 @@
+"""Pruned weights that are stored as their kept values."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._base.product import Operation, Product
+from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.rows import from_rows, rows_shape, to_rows
+from .._base.torch_private import is_plain_autograd
+from ._sparse_product import dense_of, sparse_linear
+
+
+@dataclass(frozen=True)
+class Sparse(Transform):
+    """A weight as its kept values and their places, with a row for each output. `pack` makes these.
+
+    `<tensor>_values` trains if the weight does. `<tensor>_columns` has the place of each in its
+    row, and `<tensor>_offsets` where each row starts. `init` keeps the entries that are not zero.
+    On a CPU, a linear layer multiplies by the values alone wherever that is faster. It must be the
+    first link of its chain.
+
+    Examples:
+        >>> layer = nn.Linear(3, 3, bias=False)
+        >>> _ = nn.init.eye_(layer.weight)
+        >>> params, buffers = fr.init(layer, {"weight": fr.compress.Sparse()})
+        >>> params["weight_values"].shape, buffers["weight_columns"].tolist()
+        (torch.Size([3]), [0, 1, 2])
+    """
+
+    _spans_members = True
+
+    def fields(self, ctx: Context) -> dict[str, Field]:
+        if len(ctx.shape) < 2 or math.prod(ctx.shape) >= 2**31:
+            raise ValueError(
+                f"Sparse needs a matrix or kernel of fewer than 2³¹ entries, but {ctx.name!r} has "
+                f"shape {ctx.shape}."
+            )
+        rows = rows_shape(ctx.shape, ctx.layout)[0]
+        return {
+            "values": Field(None, "input"),
+            "columns": Field(None, "fixed"),
+            "offsets": Field((rows + 1,), "fixed"),
+        }
+
+    def init(self, weight: Tensor, ctx: Context) -> tuple[Any, Tensors]:
+        return self.stored(weight, weight != 0, ctx)
+
+    def stored(self, weight: Tensor, kept: Tensor, ctx: Context) -> tuple[Any, Tensors]:
+        """The `(x, own)` that holds these entries."""
+        weight, kept = to_rows(weight, ctx.layout), to_rows(kept, ctx.layout)
+        offsets = torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0))
+        return (weight[kept],), {"columns": kept.nonzero()[:, 1].int(), "offsets": offsets.int()}
+
+    def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Any, Tensors]:
+        rows = to_rows(weight, ctx.layout)
+        kept = dense_of(torch.ones_like(own["columns"]), own["columns"], own["offsets"], rows.shape)
+        return (rows[kept != 0],), own
+
+    def forward(self, x: tuple[Tensor], own: Tensors, ctx: Context) -> Tensor:
+        _require_alike(x[0], own, ctx)
+        rows = dense_of(x[0], own["columns"], own["offsets"], rows_shape(ctx.shape, ctx.layout))
+        return from_rows(rows, ctx.shape, ctx.layout)
+
+    def on_input(
+        self, x: Product, own: Tensors, ctx: Context, input: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        stored: Any = x.build()
+        is_plain = is_plain_autograd(
+            input, *stored, *own.values()
+        ) and not torch.is_autocast_enabled("cpu")
+        is_precise = input.dtype == stored[0].dtype and input.dtype in (
+            torch.float32,
+            torch.float64,
+        )
+        shape = rows_shape(ctx.shape, ctx.layout)
+        if not (
+            type(x.layer) is Operation
+            and is_plain
+            and is_precise
+            and input.numel()
+            and input.shape[-1] == shape[1]
+        ):
+            return x.layer(input, self.forward(stored, own, ctx), bias)
+        _require_alike(stored[0], own, ctx)
+        rows = sparse_linear(
+            input.reshape(-1, shape[1]), stored[0], own["columns"], own["offsets"], shape
+        )
+        output = rows.reshape(*input.shape[:-1], shape[0])
+        return output if bias is None else output + bias
+
+
+def _require_alike(values: Tensor, own: Tensors, ctx: Context) -> None:
+    if values.ndim != 1 or values.shape != own["columns"].shape:
+        raise ValueError(
+            f"{ctx.name!r} has values of shape {tuple(values.shape)}, but columns of shape "
+            f"{tuple(own['columns'].shape)}. They must be two vectors of one length."
+        )

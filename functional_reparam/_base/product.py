@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .layout import Layout
+from .tensors import decoded
 from .torch_private import in_torch_func
 
 
@@ -70,11 +71,11 @@ class Product:
 
     def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return what the layer gives if it holds this weight and this bias."""
-        return self.layer(input, self.build(), bias)
+        return self.layer(input, decoded(self._x) if self.layer.layout.out_dim else self._x, bias)
 
     def build(self) -> Tensor:
         """Return what the link's `forward` would be given."""
-        return self._x
+        return decoded(self._x)  # type: ignore[no-any-return]
 
 
 def promoted(x: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:

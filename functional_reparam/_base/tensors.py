@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,18 @@ from .torch_private import has_values, is_differentiated
 def is_inexact(tensor: Tensor) -> bool:
     """Whether a tensor's dtype can have a gradient."""
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def is_encoded(tensor: object) -> bool:
+    """Whether this is a subclass with a form of storage of its own, as torchao's tensors are."""
+    if type(tensor) is Tensor or type(tensor) is nn.Parameter or not isinstance(tensor, Tensor):
+        return False
+    return type(tensor).dequantize is not Tensor.dequantize
+
+
+def decoded(x: Any) -> Any:
+    """An ordinary tensor for an encoded one. All else stays as it is."""
+    return x.dequantize().to(x.dtype) if is_encoded(x) else x
 
 
 def leaf_like(value: Tensor, old: Tensor) -> Tensor:
@@ -35,13 +48,14 @@ def refuse_differentiated(tensor: Tensor, caller: str, where: str) -> None:
 
 def fresh(tensor: Tensor) -> Tensor:
     """A copy outside autograd with memory of its own. A matrix comes out contiguous."""
-    if tensor.layout == torch.strided and tensor.ndim < 4:
+    if tensor.layout == torch.strided and tensor.ndim < 4 and not is_encoded(tensor):
         return tensor.detach().clone(memory_format=torch.contiguous_format)
     return tensor.detach().clone()
 
 
 def differs(old: Tensor, new: Tensor) -> bool:
     """Whether any entry differs, in any member of a `vmap` batch. NaN equals NaN."""
+    old, new = decoded(old), decoded(new)
     if old.layout != torch.strided:
         return differs(old.to_dense(), new.to_dense())
     if not private.in_torch_func() and torch.equal(old, new):
@@ -61,6 +75,8 @@ def unequal(old: Tensor, new: Tensor) -> Tensor:
 def is_same(one: Tensor, other: Tensor) -> bool:
     """Whether two tensors are known to hold the same values."""
     if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return False
+    if len({Tensor if type(each) is nn.Parameter else type(each) for each in (one, other)}) > 1:
         return False
     return one is other or (has_values(one) and not differs(one, other))
 

@@ -57,12 +57,14 @@ COMPILED_CALL = "_compiled_call_impl"
 RNN_REFRESH = "_init_flat_weights"
 # What torch's checkpoint and compile wrappers add to the names of the tensors inside them.
 WRAPPER_NAMES = ("_checkpoint_wrapped_module", "_orig_mod")
-# The functions of torch that turn a key of `named_parameters` back into its tensor with getattr,
-# and then insist on a Parameter. They take no hint, and may start from a module that is not ours.
+# The functions that turn a key of `named_parameters` back into its tensor with getattr,
+# and then insist on a Parameter or store it again. They take no hint, and may start from a module
+# that is not ours.
 _BOOKKEEPERS = {
     "torch.nn.modules.module": ("get_parameter", "get_buffer", "register_parameter"),
     "torch.distributed.checkpoint.state_dict": ("_get_fqns",),
     "torch.distributed.fsdp._fully_shard._fsdp_param": ("reset_sharded_param",),
+    "accelerate.utils.modeling": ("set_module_tensor_to_device",),
 }
 
 

@@ -16,11 +16,29 @@ def refuse_unsupported(survey: Survey) -> None:
     """Raise for a module that keeps its weights where a replica cannot replace them."""
     survey.require_initialised()
     for path, module in zip(survey.paths, survey.modules, strict=True):
-        if is_stock(type(module)):
+        if is_stock(type(module)) and "_hf_hook" not in module.__dict__:
             continue
+        if swaps_tensors(module):
+            raise ValueError(
+                f"{call_it(path)} is offloaded by accelerate, whose hook would put the module's "
+                "own weights back at each call. Pass the module without offloading, and offload "
+                "fr.as_module(...) or fr.materialize(...)."
+            )
         problem = _problem(module)
         if problem:
             raise TypeError(f"{call_it(path)} {problem}")
+
+
+def swaps_tensors(module: nn.Module) -> bool:
+    """Whether a hook of accelerate loads, moves or casts the module's tensors around each call."""
+    hook = module.__dict__.get("_hf_hook")
+    for each in getattr(hook, "hooks", [hook]):
+        if getattr(each, "offload", False) or type(each).__name__ in (
+            "CpuOffload",
+            "LayerwiseCastingHook",
+        ):
+            return True
+    return False
 
 
 def _problem(module: nn.Module) -> str:

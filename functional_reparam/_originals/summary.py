@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from .._base.dicts import Originals, Transforms, parts_of
+from .._base.tensors import decoded
 from .._base.torch_private import has_values
 from .._weights.derive import derive_all
 from .._weights.plan import bind
@@ -89,7 +90,7 @@ def summary(module: nn.Module, originals: Originals, transforms: Transforms) -> 
         chain, weight = plan.chains.get(name), weights[name]
         keys = [key for key in (chain.fields if chain else [name]) if key not in counted]
         counted.update(keys)
-        zeros = int((weight.to_dense() == 0).sum()) if has_values(weight) else float("nan")
+        zeros = int((decoded(weight).to_dense() == 0).sum()) if has_values(weight) else float("nan")
         all_zeros += zeros
         rows[name] = Row(
             name,

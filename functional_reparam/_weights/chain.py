@@ -12,6 +12,7 @@ from .._base.autocast import without_autocast
 from .._base.errors import describe
 from .._base.layout import Layout
 from .._base.protocol import CallContext, Context, Field, Memo, Peer, Tensors, Transform
+from .._base.tensors import decoded
 from .keys import check_share, key_of, shared_key, two_owners
 from .members import PerMember
 
@@ -187,6 +188,7 @@ class Chain:
         """Run one link and check its result."""
         if not link.transform.has_weight(ctx):
             raise RuntimeError(self.no_weight(link.transform))
+        x = decoded(x)
         try:
             result, state = link.runs.step(x, own, ctx)
         except Exception as error:

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base.autocast import without_autocast
 from .._base.errors import describe, listing, require_generator
 from .._base.protocol import Context, Tensors
-from .._base.tensors import differs, is_inexact, is_same
+from .._base.tensors import decoded, differs, is_encoded, is_inexact, is_same
 from .._base.torch_private import any_in_batch, has_values, versions
 from .chain import Chain, Link
 from .keys import key_of
@@ -44,8 +44,12 @@ def invert(
     """
     require_generator(generator)
     with torch.no_grad():
-        arguments = (chain, weight.detach(), current or {}, fresh_from, generator, pinned)
-        return without_autocast(weight.device.type, lambda: _invert_with_upstream(*arguments))
+        plain = decoded(weight.detach())
+        arguments = (chain, plain, current or {}, fresh_from, generator, pinned)
+        found = without_autocast(weight.device.type, lambda: _invert_with_upstream(*arguments))
+    if is_encoded(weight) and is_same(found[1].get(chain.name, plain.new_empty(0)), plain):
+        found[1][chain.name] = weight.detach()  # A quantized base stays quantized.
+    return found
 
 
 def _invert_with_upstream(

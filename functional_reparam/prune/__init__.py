@@ -6,6 +6,7 @@ from ._erk import erk
 from ._hard_concrete import HardConcrete
 from ._masks import masks
 from ._patterns import Block, Channel, NofM
+from ._pruner import Pruner
 from ._regrow import regrow
 from ._reset import reset_optimizer, reset_state
 from ._schedules import cosine_schedule, polynomial_schedule
@@ -19,6 +20,7 @@ __all__ = [
     "Channel",
     "HardConcrete",
     "NofM",
+    "Pruner",
     "TopK",
     "cosine_schedule",
     "current_masks",

@@ -76,6 +76,10 @@ def _count(value: Any, label: str) -> Number:
     return number.long() if isinstance(number, Tensor) else number
 
 
+class AlreadyPruned(ValueError):
+    """More is pruned than the amount asks for."""
+
+
 @dataclass(frozen=True)
 class Amount:
     """A checked `sparsity` or `count`, with the label that errors give it."""
@@ -97,7 +101,7 @@ class Amount:
 
     def too_low(self, pruned: Number, size: int, pool: str) -> ValueError:
         """The error for a goal that only a regrowth could reach."""
-        return ValueError(
+        return AlreadyPruned(
             f"{self.label}={shown(self.value, 'min')} is below what is already pruned: "
             f"{shown(pruned)} of the {size:,} entries of {pool}. The amount is the total "
             "afterwards, not a further share, and what is pruned stays pruned. Raise it, or start "

@@ -35,6 +35,7 @@ from ._reads import read
 from ._records import as_record, from_record
 from ._sites import Site
 from ._storage import METHODS
+from ._trainers import saving_originals, watch_gradients
 
 # Where a module's own `forward` attribute moves, as it would hide the class's.
 OWN_FORWARD = "_reparam_forward"
@@ -100,7 +101,9 @@ def _subclass(base: Any, recipe: Recipe) -> Any:
     if recipe.borrows:
         body["parameters"] = _with_borrowed(base)
     if recipe.is_root:
-        body |= METHODS
+        body |= METHODS | {"_watch_gradients": watch_gradients}
+    if recipe.is_root and hasattr(base, "save_pretrained"):
+        body["save_pretrained"] = saving_originals(base.save_pretrained)
     return type(base)(base.__name__, (base,), body)
 
 

@@ -10,6 +10,7 @@ import math
 import threading
 import warnings
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -79,12 +80,16 @@ class Calls:
         traced: While the root's forward is being compiled, its random and stateful weights.
         waiting: The latest calls that read such a weight inside a checkpoint.
         lent: The weight that was last read outside a call: its name, its memory and a copy.
+        on_gradient: Told of the gradient of each weight that is derived.
+        has_warned: Whether `save_pretrained` has said what it writes.
     """
 
     def __init__(self) -> None:
         self.traced: Memo | None = None
         self.waiting: deque[Call] = deque(maxlen=WAITING)
         self.lent: tuple[str, Tensor, Tensor] | None = None
+        self.on_gradient: Callable[[str, Tensor], None] | None = None
+        self.has_warned = False
         self.token: list[Calls] = []  # Stands for this object in a pickle.
 
 

@@ -1,5 +1,7 @@
 """The value that a weight has where it is read: in a call, outside one, or in a recomputation."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
@@ -38,6 +40,9 @@ def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
             value = _derive_lean(hook, calls, frame, site, reader)
         else:
             value = _derive(calls, frame, site, reader)
+    built = value if isinstance(value, Tensor) else value.x
+    if calls.on_gradient is not None and getattr(built, "grad_fn", None) is not None:
+        built.register_hook(functools.partial(calls.on_gradient, key[0]))
     if frame is None and backward_pass() == -1 and is_eager_autograd():
         value = _lend(calls, site, reader, value)
     if weight.written:

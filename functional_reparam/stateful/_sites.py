@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._base.protocol import Memo, Tensors
 from .._base.torch_private import BUFFERS, PARAMETERS, is_dtensor
-from .._modules.unsupported import PART
+from .._modules.unsupported import PART, swaps_tensors
 from .._weights.chain import Chain
 from .._weights.derive import Value, derive_weight
 from .._weights.random import random_state, rewound, same_random_state
@@ -120,6 +120,12 @@ class Site:
                     f"{name!r} is read while {key!r} is sharded. Apply fully_shard to a module "
                     "that contains every layer that reads it, and call that module. Outside a "
                     "call, gather net.originals() with full_tensor() and use fr.derive."
+                )
+            store = self.stores[key][0]
+            if tensor.is_meta and store is not None and swaps_tensors(store):
+                raise ValueError(
+                    f"{name!r} is read while accelerate has offloaded {key!r}, which another layer "
+                    "holds. Offload the result of fr.materialize, or keep that layer on the device."
                 )
             tensors[key] = tensor
         for key, (module, attribute) in self.sources.items():

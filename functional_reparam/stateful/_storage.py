@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._base.dicts import Originals, flatten, parts_of
 from .._base.errors import describe, suggest
 from .._base.protocol import Tensors
-from .._base.tensors import is_inexact, refuse_differentiated, refuse_sharded
+from .._base.tensors import is_encoded, is_inexact, refuse_differentiated, refuse_sharded
 from .._base.torch_private import (
     NON_PERSISTENT,
     PARAMETERS,
@@ -95,7 +95,12 @@ def _trainable(plan: Plan, given: Originals, tensors: Tensors, state: set[str]) 
 
 
 def _memory(tensor: Tensor) -> tuple[torch.device, int] | None:
-    if tensor.layout != torch.strided or not has_values(tensor) or not tensor.numel():
+    if (
+        tensor.layout != torch.strided
+        or is_encoded(tensor)
+        or not has_values(tensor)
+        or not tensor.numel()
+    ):
         return None
     return tensor.device, tensor.untyped_storage().data_ptr()
 

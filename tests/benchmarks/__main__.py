@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from tests.benchmarks import global_pruning, workloads
+from tests.benchmarks import global_pruning, meta_learning, unbuilt, workloads
 from tests.benchmarks.harness import peak_bytes, ratio, times
 
 PRUNING = "global pruning, 50 million weights"
@@ -24,45 +24,41 @@ def header(*cells):
     line(*["---"] * len(cells))
 
 
-def verdict(found, target):
-    return "" if target is None else f"{target} {'met' if round(found, 2) <= target else 'missed'}"
-
-
-def row(name, peer, target, build, device, seconds):
+def row(name, peer, build, device, seconds):
     torch.manual_seed(0)
     sides = [side for side in build(device) if side is not None]
     ours, theirs, *floor = times(sides, device, seconds)
-    middle, text = ratio(ours, theirs)
+    _, text = ratio(ours, theirs)
     memory = peak_bytes(sides[0], device) / peak_bytes(sides[1], device)
     least = f"{ratio(floor[0], theirs)[0]:.2f}" if floor else ""
     milliseconds = f"{1e3 * statistics.median(theirs):,.1f}"
-    line(name, peer, text, verdict(middle, target), least, f"{memory:.2f}", milliseconds)
+    line(name, peer, text, least, f"{memory:.2f}", milliseconds)
 
 
 def pruning_row():
     """Each side runs in a fresh process, because its peak of resident memory is the measure."""
     runs = [global_pruning.compare() for _ in range(3)]
     ours, theirs = ([run[side]["seconds"] for run in runs] for side in ("ours", "torch"))
-    middle, text = ratio(ours, theirs)
+    _, text = ratio(ours, theirs)
     peaks = [found["weights_mib"] + found["extra_mib"] for found in runs[0].values()]
     milliseconds = f"{1e3 * statistics.median(theirs):,.0f}"
     memory = f"{peaks[0] / peaks[1]:.2f}"
-    line(PRUNING, "torch prune", text, verdict(middle, 0.1), "", memory, milliseconds)
+    line(PRUNING, "torch prune", text, "", memory, milliseconds)
 
 
-def overhead(modules, custom, device, seconds):
-    ours, plain = times(workloads.overhead(modules, custom, device), device, seconds)
+def overhead(modules, device, seconds):
+    ours, plain = times(workloads.overhead(modules, device), device, seconds)
     extra = statistics.median(a - b for a, b in zip(ours, plain, strict=True))
     return f"{1e6 * extra / modules:.0f}"
 
 
 def scaling(device, seconds):
-    header("modules", "Sequential", "own class", "Sequential, no gc", "own class, no gc")
+    header("modules", "collector on", "collector off")
     for modules in (100, 1000, 10_000):
         cells = []
         for switch in (gc.enable, gc.disable):
             switch()
-            cells += [overhead(modules, custom, device, seconds / 4) for custom in (False, True)]
+            cells += [overhead(modules, device, seconds / 4)]
         gc.enable()
         line(f"{modules:,}", *cells)
 
@@ -80,10 +76,10 @@ def main():
         return not options.words or any(word in name for word in options.words)
 
     print(f"torch {torch.__version__} on {options.device}, one thread")
-    header("work", "peer", "time (quartiles)", "target", "floor", "peak memory", "peer's ms")
-    for name, (peer, target, build) in workloads.rows().items():
+    header("work", "peer", "time (quartiles)", "floor", "peak memory", "peer's ms")
+    for name, (peer, build) in (workloads.rows() | unbuilt.rows() | meta_learning.rows()).items():
         if wanted(name):
-            row(name, peer, target, build, options.device, options.seconds)
+            row(name, peer, build, options.device, options.seconds)
     if wanted(PRUNING) and options.device.type == "cpu" and sys.platform == "linux":
         pruning_row()
     if wanted("overhead"):

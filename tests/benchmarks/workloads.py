@@ -12,25 +12,56 @@ import functional_reparam as fr
 from tests.benchmarks.harness import Side
 
 
-def mlp(depth, width, batch):
-    layers = [layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())]
-    return nn.Sequential(*layers), torch.randn(batch, width), nn.Linear
+class MLP(nn.Module):
+    """A class of the user's own, as every real model is."""
 
-
-class Wrapped(nn.Module):
-    """A class of the user's own, as most models are. It rules out the stacked derivation."""
-
-    def __init__(self, layers):
+    def __init__(self, depth, width):
         super().__init__()
-        self.layers = layers
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.activations = nn.ModuleList(nn.Tanh() for _ in range(depth))
 
     def forward(self, x):
-        return self.layers(x)
+        for layer, activation in zip(self.layers, self.activations, strict=True):
+            x = activation(layer(x))
+        return x
 
 
-def narrow_custom():
-    model, x, kind = narrow()
-    return Wrapped(model), x, kind
+def mlp(depth, width, batch):
+    return MLP(depth, width), torch.randn(batch, width), nn.Linear
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, width):
+        super().__init__()
+        self.first = nn.Conv2d(inputs, width, 3, width // inputs, 1, bias=False)
+        self.second = nn.Conv2d(width, width, 3, 1, 1, bias=False)
+        self.norms = nn.ModuleList([nn.BatchNorm2d(width), nn.BatchNorm2d(width)])
+        self.skip = nn.Identity() if inputs == width else nn.Conv2d(inputs, width, 1, 2)
+
+    def forward(self, x):
+        return (
+            self.norms[1](self.second(self.norms[0](self.first(x)).relu())) + self.skip(x)
+        ).relu()
+
+
+def resnet20():
+    widths = [16] * 4 + [32] * 3 + [64] * 3
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3, 1, 1), nn.BatchNorm2d(16), nn.ReLU()),
+        *map(Residual, widths, widths[1:]),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)),
+    )
+    return model, torch.randn(16, 3, 32, 32), nn.Conv2d
+
+
+def llama():
+    """SmolLM2-135M's architecture with random weights, on one token."""
+    import transformers
+
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    sizes = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+    config = transformers.LlamaConfig(num_hidden_layers=30, **heads, **sizes)
+    return transformers.LlamaForCausalLM(config).eval(), torch.tensor([[5]]), nn.Linear
 
 
 def gpt2():
@@ -91,7 +122,7 @@ def cayley(layer):
     parametrizations.orthogonal(layer, orthogonal_map="cayley")
 
 
-def step(build, transform, register, device, wrap=lambda function: function):
+def step(build, transform, register, device, wrap=lambda function: function, owned=False):
     model, x, kind = build()
     model, x = model.to(device), x.to(device)
     transforms = dict.fromkeys(fr.select(model, "*.weight", types=kind), transform)
@@ -103,6 +134,8 @@ def step(build, transform, register, device, wrap=lambda function: function):
         if isinstance(layer, kind):
             register(layer)
     us = ours(model, (params, buffers), transforms, x, wrap)
+    if owned:
+        us = of_module(fr.as_module(model, (params, buffers), transforms), x)
     return us, of_module(peer, x, wrap), of_module(model, x, wrap)
 
 
@@ -111,7 +144,7 @@ def with_lora(build, device):
 
     model, x, kind = build()
     model, x = model.to(device), x.to(device)
-    names = fr.select(model, "*.weight", types=kind)
+    names = fr.select(model, "*.weight", types=kind, exclude="lm_head*")
     transforms = dict.fromkeys(names, fr.LoRA(8))
     originals = fr.init(model, transforms, trainable="*lora_*")
     targets = [name.removesuffix(".weight") for name in names]
@@ -123,6 +156,17 @@ def with_lora(build, device):
 def lora_step(build, device):
     model, originals, transforms, peer, x = with_lora(build, device)
     return ours(model, originals, transforms, x), of_module(peer, x), of_module(model, x)
+
+
+def inferring(call, stored=()):
+    return Side(torch.no_grad()(call), list(stored))
+
+
+def lora_token(device):
+    model, originals, transforms, peer, x = with_lora(llama, device)
+    stored = (originals[0] | originals[1]).values()
+    us = inferring(lambda: fr.reparametrize(model, originals, transforms)(x), stored)
+    return us, *(inferring(functools.partial(m, x), m.parameters()) for m in (peer, model))
 
 
 def lora_per_sample(device):
@@ -155,7 +199,7 @@ def ensemble(device):
     batched = vmap(lambda originals: fr.reparametrize(model, originals, transforms)(x))
     pruned = copy.deepcopy(models)
     for member in pruned:
-        for layer in member[::2]:
+        for layer in member.layers:
             half_pruned(layer)
 
     stored = [t for member in pruned for t in (*member.parameters(), *member.buffers())]
@@ -167,54 +211,39 @@ def ensemble(device):
     )
 
 
-def inference(device):
-    model, x, _ = narrow()
-    model, x = model.to(device), x[:1].to(device)
-    transforms = dict.fromkeys(fr.select(model, "*.weight"), (fr.WeightNorm(), fr.Mask()))
-    folded = fr.materialize(model, fr.init(model, transforms), transforms)
-
-    def side(module):
-        return Side(torch.no_grad()(lambda: module(x)), list(module.parameters()))
-
-    return side(folded), side(model), None
-
-
-def overhead(modules, custom, device):
+def overhead(modules, device):
     """A masked forward through tiny layers, and the plain module's."""
-    model = mlp(modules // 2, 2, 1)[0].to(device)
-    model, x = Wrapped(model) if custom else model, torch.ones(1, 2, device=device)
+    model, x = MLP(modules // 2, 2).to(device), torch.ones(1, 2, device=device)
     transforms = dict.fromkeys(fr.select(model, "*.weight"), fr.Mask())
     originals = fr.init(model, transforms)
-    us = Side(torch.no_grad()(lambda: fr.reparametrize(model, originals, transforms)(x)))
-    return us, Side(torch.no_grad()(lambda: model(x)))
+    return inferring(lambda: fr.reparametrize(model, originals, transforms)(x)), inferring(
+        lambda: model(x)
+    )
 
 
 def rows():
-    """By name: the peer, the target ratio or None, and a function from a device to the sides."""
+    """By name: the peer, and a function from a device to the sides."""
     p = functools.partial
     masked = (fr.Mask(), half_pruned)
     normed = (fr.WeightNorm(), parametrizations.weight_norm)
     spectral = (fr.SpectralNorm(), parametrizations.spectral_norm)
     rotated = (fr.Orthogonal(map="cayley"), cayley)
     compiled = p(step, wrap=p(torch.compile, fullgraph=True))
-    own = narrow_custom
     return {
-        "masked step, narrow": ("torch prune", 1.0, p(step, narrow, *masked)),
-        "masked step, wide": ("torch prune", 1.0, p(step, wide, *masked)),
-        "weight-norm step, narrow": ("torch weight_norm", 1.0, p(step, narrow, *normed)),
-        "weight-norm step, wide": ("torch weight_norm", 1.05, p(step, wide, *normed)),
-        "spectral-norm step, narrow": ("torch spectral_norm", 0.6, p(step, narrow, *spectral)),
-        "Cayley step, narrow": ("torch orthogonal", 0.7, p(step, narrow, *rotated)),
-        "LoRA step, wide": ("peft", 1.0, p(lora_step, p(mlp, 6, 1024, 128))),
-        "LoRA per-sample gradients, wide": ("peft", 1.0, lora_per_sample),
-        "32 masked models in one vmap": ("a loop over torch prune", 0.25, ensemble),
-        "materialised inference, batch 1": ("the plain module", 1.0, inference),
-        "masked step, distilgpt2 size": ("torch prune", None, p(step, gpt2, *masked)),
-        "LoRA step, distilgpt2 size": ("peft", None, p(lora_step, gpt2)),
-        "compiled masked step, narrow": ("torch prune", None, p(compiled, narrow, *masked)),
-        "compiled masked step, wide": ("torch prune", None, p(compiled, wide, *masked)),
-        "masked step, own class": ("torch prune", None, p(step, own, *masked)),
-        "weight-norm step, own class": ("torch weight_norm", None, p(step, own, *normed)),
-        "spectral-norm step, own class": ("torch spectral_norm", None, p(step, own, *spectral)),
-        "Cayley step, own class": ("torch orthogonal", None, p(step, own, *rotated)),
+        "masked step, narrow": ("torch prune", p(step, narrow, *masked)),
+        "masked step, narrow, as_module": ("torch prune", p(step, narrow, *masked, owned=True)),
+        "weight-norm step, narrow": ("torch weight_norm", p(step, narrow, *normed)),
+        "spectral-norm step, narrow": ("torch spectral_norm", p(step, narrow, *spectral)),
+        "Cayley step, narrow": ("torch orthogonal", p(step, narrow, *rotated)),
+        "masked step, ResNet-20": ("torch prune", p(step, resnet20, *masked)),
+        "masked step, wide": ("torch prune", p(step, wide, *masked)),
+        "weight-norm step, wide": ("torch weight_norm", p(step, wide, *normed)),
+        "masked step, distilgpt2": ("torch prune", p(step, gpt2, *masked)),
+        "compiled masked step, narrow": ("torch prune", p(compiled, narrow, *masked)),
+        "compiled masked step, wide": ("torch prune", p(compiled, wide, *masked)),
+        "32 masked models in one vmap": ("a loop over torch prune", ensemble),
+        "LoRA step, wide": ("peft", p(lora_step, p(mlp, 6, 1024, 128))),
+        "LoRA step, distilgpt2": ("peft", p(lora_step, gpt2)),
+        "LoRA, one token through Llama": ("peft", lora_token),
+        "LoRA per-sample gradients, wide": ("peft", lora_per_sample),
     }

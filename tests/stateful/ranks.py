@@ -23,7 +23,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.stateful.models import KINDS, Blocks, Tied, flat, start, train, train_purely
+from tests.stateful.models import (
+    KINDS,
+    Blocks,
+    Tied,
+    flat,
+    make_optimizer,
+    start,
+    train,
+    train_purely,
+)
 
 LAYOUTS = ("ddp", "whole", "blocks")
 MORE = KINDS | {"random": (fr.SpectralNorm(), fr.Dropout(0.3)), "chain": (fr.Mask(), fr.DoRA(2))}
@@ -93,6 +102,24 @@ def shared_and_derived_from(layout):
     originals = fr.init(model, transforms)
     net = fr.as_module(model, fr.clone(originals), transforms)
     compare(net, spread(net, layout), (model, originals, transforms), torch.randn(4, 8, 6))
+
+
+@check(*[(layout, share) for layout in ("ddp", "blocks") for share in (0.0, 0.5)])
+def a_pruner_equals_one_process(layout, share):
+    model, batches = Blocks().double(), torch.randn(7, 8, 6).double()
+    transforms = dict.fromkeys(fr.select(model, "*.weight"), fr.Mask())
+    pruner = fr.prune.Pruner(model, transforms, 0.7, end=6, every=2, regrow=share)
+
+    def fit(wrap, batches):
+        net = fr.as_module(model, fr.init(model, transforms), transforms)
+        wrapped = wrap(net)
+        optimizer = make_optimizer(wrapped.parameters())
+        for step, batch in enumerate(batches):
+            with pruner.step(wrapped, optimizer, step):
+                train(wrapped, [batch], optimizer)
+        return whole(net)
+
+    assert_close(fit(lambda net: spread(net, layout), mine(batches)), fit(lambda net: net, batches))
 
 
 @check()

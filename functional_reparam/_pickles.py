@@ -141,7 +141,7 @@ def install() -> None:
         # `add_safe_globals([fr.LoRA])` allows today's name only. These classes are plain records.
         torch.serialization.add_safe_globals(
             [
-                (value, f"{module.__name__}.{name}")
+                (value, f"{module.__name__}.{name}")  # type: ignore[misc]
                 for name, value in old.items()
                 if dataclasses.is_dataclass(value) and value not in _HOUSED
             ]

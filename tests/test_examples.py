@@ -113,3 +113,25 @@ def test_spectral_gan(quick):
     assert printed.after("with the first state in place of the carried one:")[0] > 1.2
     assert printed.after("batches in the BatchNorm statistics:") == [200]
     assert "the modules are unchanged: True" in printed
+
+
+def test_hypernetwork(quick):
+    printed = quick("hypernetwork")
+    # Predicting zero has an error of 4.2.
+    assert printed.after("hypernetwork: 5-shot error")[0] < 2
+    assert printed.after("MAML: 5-shot error")[0] < 3.5
+
+
+def test_shrink_digits(quick):
+    printed = quick("shrink_digits")
+    dense, small, scratch = map(printed.after, ["dense:", "50% pruned:", "50% from scratch:"])
+    assert small[0] == scratch[0] < 0.3 * dense[0]
+    assert small[2] > 90
+
+
+def test_ship_smollm(run):
+    printed = run("ship_smollm", "--quick", "--steps", "20")
+    stages = ["dense", "shrunk", "quantized", "packed", "recovered", "loaded"]
+    dense, shrunk, quantized, packed, recovered, loaded = map(printed.after, stages)
+    assert quantized[0] == packed[0] > recovered[0] == loaded[0]
+    assert dense[1] > shrunk[1] > 3 * packed[1]

@@ -8,6 +8,9 @@ from .layout import Layout
 from .tensors import decoded
 from .torch_private import in_torch_func
 
+# Below this many outputs, a pass over them costs less than the reshaping that would save it.
+_SMALL = 1 << 14
+
 
 class Operation:
     """What a linear layer does with a weight. Subclasses say the same of other layers."""
@@ -29,6 +32,8 @@ class Operation:
         if output.dtype == b.dtype and not (output.is_nested or in_torch_func()):
             if output.ndim == 2:
                 return torch.addmm(output, hidden, b.mT, alpha=scaling)
+            if not torch.compiler.is_compiling() and output.numel() < _SMALL:
+                return torch.add(output, functional.linear(hidden, b), alpha=scaling)
             flat = output.reshape(-1, b.shape[0]), hidden.reshape(-1, len(a))
             return torch.addmm(*flat, b.mT, alpha=scaling).view_as(output)
         # Scaling costs least here, where there are only `rank` columns.

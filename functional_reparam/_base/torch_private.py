@@ -1,5 +1,6 @@
 """Every private torch name that the library uses, each with the reason."""
 
+import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_FRAME_CALLBACK = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _VERSION = attrgetter("_version")
 BEFORE_2_13 = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13)  # Not so 2.13.0a0.
 
@@ -51,6 +53,7 @@ WEIGHT_NORM_BACKWARD = torch.ops.aten._weight_norm_interface_backward.default
 CONVOLVE = "_conv_forward"
 # The documented way to see each operator that runs, which has no public import path.
 DispatchMode: Any = TorchDispatchMode
+COMPILE_WRAPPER = "OptimizedModule"  # The class of `torch.compile(module)`.
 # Where module.compile() keeps its compiled call, which is bound to that very module.
 COMPILED_CALL = "_compiled_call_impl"
 # Rebuilds an RNN's cache of its weights, which would then outlive their call.
@@ -70,7 +73,7 @@ _BOOKKEEPERS = {
 
 def is_compile_wrapper(module: nn.Module) -> bool:
     """Whether `torch.compile(module)` made this. The class has no public name."""
-    return type(module).__name__ == "OptimizedModule" and "_orig_mod" in vars(module)[CHILDREN]
+    return type(module).__name__ == COMPILE_WRAPPER and "_orig_mod" in vars(module)[CHILDREN]
 
 
 def rewrap_compiled(wrapper: Any, original: nn.Module, compiled: bool) -> None:
@@ -261,8 +264,9 @@ def is_jit_tracing() -> bool:
 
 def is_eager_autograd() -> bool:
     """Whether eager reverse mode is all that runs."""
-    is_transformed = torch.compiler.is_compiling() or in_torch_func() or is_jit_tracing()
-    return not is_transformed and not in_forward_mode()
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return False
+    return not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
 
 
 def is_plain_autograd(*tensors: Tensor) -> bool:
@@ -317,8 +321,15 @@ def asked_by_bookkeeper() -> bool:
 
 
 def never_traced(function: _Function) -> _Function:
-    """`torch.compiler.disable`, which imports dynamo only when the function first runs."""
-    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+    """`torch.compiler.disable`, which costs nothing and imports nothing until dynamo is on."""
+    disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+
+    @functools.wraps(function)
+    def either(*args: Any) -> Any:
+        is_on = torch.compiler.is_compiling() or _FRAME_CALLBACK() is not None
+        return (disabled if is_on else function)(*args)
+
+    return either  # type: ignore[return-value]
 
 
 def break_graph(reason: str) -> None:

@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import warnings
+from itertools import compress
 from operator import is_
 from typing import Any
 
@@ -27,14 +28,16 @@ class Attributes:
 
     def __init__(self, survey: Survey, twins: list[Any]) -> None:
         self.survey, self.twins = survey, twins
-        self.before = {i: vars(t).copy() for i, t in enumerate(twins) if not is_stock(type(t))}
+        stock = set(filter(is_stock, set(map(type, twins))))
+        self.before = {i: vars(t).copy() for i, t in enumerate(twins) if type(t) not in stock}
 
     def settle(self, method: str | None, changed_buffers: list[str]) -> set[str]:
         """Warn of state that is lost. Return those changed buffers that belong to a cache."""
         cached: set[str] = set()
         for index, before in self.before.items():
             now, own = vars(self.twins[index]), vars(self.survey.modules[index])
-            names = [key for key in own.keys() - BOOKKEEPING if _has_grown(own[key], now.get(key))]
+            held = compress(own, map(_CONTAINERS.__contains__, map(type, own.values())))
+            names = [k for k in held if k not in BOOKKEEPING and _has_grown(own[k], now.get(k))]
             if len(now) != len(before) or not all(map(is_, now.values(), before.values())):
                 names += [k for k in now if not _is_same(before.get(k, _ABSENT), now[k])]
             if names:
@@ -73,7 +76,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _has_grown(own: Any, copy: Any) -> bool:
-    return type(own) in _CONTAINERS and type(copy) is type(own) and len(copy) != len(own)
+    return type(copy) is type(own) and len(copy) != len(own)
 
 
 @functools.lru_cache(maxsize=256)

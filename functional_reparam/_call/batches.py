@@ -19,7 +19,16 @@ def network_on(plan: Plan, weights: Tensors, training: bool | None) -> Callable[
     bare = {given: () for name, given in plan.given.items() if name in plan.survey.slots}
     plain, tensors = bind(plan.survey.modules[0], weights, bare)
     options = Options(training=training, return_updates=True)
-    return lambda *args, **kwargs: run(plain, tensors, options, args, kwargs)[0]
+    rnns = [module for module in plan.survey.modules if isinstance(module, torch.nn.RNNBase)]
+    in_eval = any(not (rnn.training if training is None else training) for rnn in rnns)
+
+    def net(*args: Any, **kwargs: Any) -> Any:
+        if not (in_eval and torch.is_grad_enabled()):
+            return run(plain, tensors, options, args, kwargs)[0]
+        with torch.backends.cudnn.flags(enabled=False):  # cuDNN has no backward for them then.
+            return run(plain, tensors, options, args, kwargs)[0]
+
+    return net
 
 
 def each(batches: Iterable[Any], title: str, progress: bool) -> Iterator[Any]:

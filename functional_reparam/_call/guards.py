@@ -65,7 +65,7 @@ def refuse_escaped(
     survey: Survey, tensors: Tensors, arguments: object, output: object, first_node: int
 ) -> None:
     """Raise if the output was computed from one of the module's own parameters."""
-    held = ((name, slot.tensor) for name, slot in survey.slots.items())
+    held = zip(survey.slots, survey.tensors(), strict=True)
     own = {id(tensor): name for name, tensor in held if private.may_be_in_a_graph(tensor)}
     if not own:
         return

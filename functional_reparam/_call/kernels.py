@@ -149,7 +149,7 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def _glu(input: Tensor, dim: int = -1) -> Tensor:
-    value, gate = input.unflatten(dim, (2, -1)).unbind(dim % input.ndim)
+    value, gate = torch.unflatten(input, dim, (2, -1)).unbind(dim % input.ndim)
     return value * gate.sigmoid()
 
 

@@ -36,7 +36,7 @@ def watch(layer: nn.Module, path: str, written: set[str], shared: Container[str]
         private.FORWARD_PRE_HOOKS_WITH_KWARGS: True,
     }
     for kind, hook in hooks.items():
-        if not state[kind]:  # A thin copy shares its empty hook dicts with the module.
+        if not state[kind]:  # An empty one may serve the next replica.
             state[kind] = OrderedDict()
         state[kind][_HOOK_ID] = hook
 

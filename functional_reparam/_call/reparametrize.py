@@ -15,7 +15,7 @@ from .._base.tree import clone
 from .._modules.survey import Survey
 from .._replica.replica import copy_module
 from .._weights.plan import Plan
-from .._weights.plan_cache import cached_plan
+from .._weights.plan_cache import cached_plan, surely_fits
 from .._weights.rows import check_members
 from .options import Options
 from .run import find_method, run
@@ -72,7 +72,8 @@ def reparametrize(
         ['0.weight_u', '0.weight_v', '1.running_mean', '1.running_var', '1.num_batches_tracked']
     """
     options = Options(method, training, generator, return_updates, strict, rows, lazy)
-    _bind(module, originals, transforms, options, recheck=False)
+    if rows is not None or not surely_fits(module, transforms, flatten(originals)):
+        _bind(module, originals, transforms, options)
     if method is not None and not callable(find_method(module, str(method))):
         hint = suggest(str(method), dir(module))
         raise ValueError(f"method={method!r} is not a method of {type(module).__name__}.{hint}")
@@ -85,10 +86,10 @@ def reparametrize(
 
 
 def _bind(
-    module: nn.Module, originals: Originals, transforms: Transforms, options: Options, recheck: bool
+    module: nn.Module, originals: Originals, transforms: Transforms, options: Options
 ) -> tuple[Plan, Tensors]:
     tensors = flatten(originals)
-    plan = cached_plan(module, transforms, tensors, recheck)
+    plan = cached_plan(module, transforms, tensors)
     if options.rows is not None:
         return plan, check_members(plan, tensors, options.strict, options.rows)
     return plan, plan.check(tensors, options.strict)
@@ -108,14 +109,16 @@ class Reparametrized:
         if BEFORE_2_13 and torch.compiler.is_dynamo_compiling():
             break_graph(_TOO_OLD_TO_TRACE)
             return never_traced(Reparametrized.__call__)(self, *args, **kwargs)
-        plan, tensors = _bind(self.module, self.originals, self.transforms, self._options, True)
+        plan, tensors = _bind(self.module, self.originals, self.transforms, self._options)
         if not torch.compiler.is_compiling():
-            self._refuse_stale_recomputation()
+            self._refuse_stale_recomputation(tensors)
         output, updates = run(plan, tensors, self._options, args, kwargs)
         return (output, updates) if self._options.return_updates else output
 
-    def _refuse_stale_recomputation(self) -> None:
-        used = list(map(id, flatten(self.originals).values()))
+    def _refuse_stale_recomputation(self, tensors: Tensors) -> None:
+        used = list(
+            map(id, (tensors if self._options.strict else flatten(self.originals)).values())
+        )
         if not in_backward():
             self._last_used = used
         elif self._last_used not in (None, used):

@@ -28,7 +28,9 @@ def run(
     weights = CallWeights(plan, tensors, options, writes.parameters, arguments)
     state = CallState(weights, writes, arguments)
 
-    replica = Replica(plan.survey, weights.seated() | state.copies, options.training)
+    replica = Replica(
+        plan.survey, weights.seated() | state.copies, options.training, spares=plan.spares
+    )
     weights.prepare(replica.modules)
     state.watch(replica.modules)
 

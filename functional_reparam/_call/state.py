@@ -1,8 +1,7 @@
 """The state of one call: copies of what its forward may write, and what became of them."""
 
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -30,7 +29,7 @@ class CallState:
 
     def __init__(self, weights: CallWeights, writes: Writes, arguments: object) -> None:
         self.weights, self.writes, self.survey = weights, writes, weights.plan.survey
-        self.values: Mapping[str, Any] = weights.values
+        self.values = cast(Tensors, weights.values)  # All that the forward may write is built.
         self.copies = {name: _writable(self.values[name], arguments) for name in writes.parameters}
         self.carried: Tensors = {}
         self._statistics: dict[
@@ -53,8 +52,10 @@ class CallState:
         """Note the replica as it is before the forward."""
         self.twins = twins
         self._attributes = None if torch.compiler.is_compiling() else Attributes(self.survey, twins)
-        for path, twin in zip(self.survey.paths, twins, strict=True):
-            if isinstance(twin, private.NORM_LAYER):
+        for path, twin in (
+            zip(self.survey.paths, twins, strict=True) if self._statistics or self.carried else ()
+        ):
+            if twin.__dict__[BUFFERS] and isinstance(twin, private.NORM_LAYER):
                 norm_layers.watch(twin, path, self._certain, self._statistics)
 
     def updates(self, options: Options) -> Tensors:
@@ -64,7 +65,7 @@ class CallState:
         after = self._buffers()
         state = {key: value.detach() for key, value in self.weights.state.items()} | after
         certain = self._certain.union(self.weights.certain)
-        training = any([twin.training for twin in self.twins])  # noqa: C419
+        training = not returned and any([twin.training for twin in self.twins])  # noqa: C419
         updates = changed(tensors, state, certain, returned, training)
         if self._attributes is not None:
             for key in self._attributes.settle(options.method, list(updates)):

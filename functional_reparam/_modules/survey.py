@@ -52,6 +52,7 @@ class Survey:
         self.has_adopted = False
         self.by_path: dict[str, int] = {}
         self.by_id: dict[int, Slot] = {}
+        self.known_tensors: list[Tensor] | None = None
         self._visit(module, "", ())
 
     def _visit(self, module: nn.Module, path: str, ancestors: tuple[int, ...]) -> None:
@@ -83,6 +84,10 @@ class Survey:
         slot.sites[name] = site
         self.aliases[name] = slot
         return slot
+
+    def tensors(self) -> list[Tensor]:
+        """The tensor of each slot."""
+        return self.known_tensors or [slot.tensor for slot in self.slots.values()]
 
     def owner(self, name: str) -> tuple[int | None, str]:
         """The index of the module that a dotted name points into, and the name's last part."""

@@ -9,8 +9,8 @@ from .._base.dicts import OriginalsT, Transforms, replaced
 from .._base.errors import describe
 from .._base.protocol import Tensors
 from .._base.tensors import fresh, is_same, leaf_like, refuse_differentiated
-from .._weights.inverse import reach
 from .._weights.plan import Plan, bind
+from .._weights.reach import reach
 
 
 def assign(

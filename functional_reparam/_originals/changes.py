@@ -10,8 +10,8 @@ from .._base.errors import describe, listing
 from .._base.protocol import Role, Tensors
 from .._base.tensors import fresh, is_inexact, is_same, leaf_like, refuse_differentiated
 from .._weights.chain import Chain
-from .._weights.inverse import reproduces
 from .._weights.plan import Plan
+from .._weights.reach import reproduces
 
 
 class Changes:

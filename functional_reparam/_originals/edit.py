@@ -12,8 +12,8 @@ from .._base.protocol import Tensors
 from .._base.tensors import is_same
 from .._modules.survey import ATTRIBUTES
 from .._weights.chain import Chain
-from .._weights.inverse import reach
 from .._weights.plan import Plan, as_links, bind
+from .._weights.reach import reach
 from .changes import Changes
 from .starting import in_starting_order, start, warn_of_unclaimed_stacks
 
@@ -56,7 +56,7 @@ def add_transforms(
     result = dict(transforms)
     if not isinstance(added, Mapping):
         Plan(module, added)
-    names = {}
+    names: dict[str, str] = {}
     for alias, more in added.items():
         slot = plan.survey.aliases.get(alias)
         given = alias if slot is None else plan.given.get(slot.name, alias)

@@ -30,7 +30,11 @@ def materialize(module: nn.Module, originals: Originals, transforms: Transforms)
         refuse_sharded(tensor, "materialize", key)
     with torch.no_grad():
         weights = derive_all(plan, tensors)
-    return copy_module(plan.survey, lambda name, old: leaf_like(fresh(weights.pop(name)), old))
+    plain = copy_module(plan.survey, lambda name, old: leaf_like(fresh(weights.pop(name)), old))
+    for layer in plain.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # Only here are the tensors the copy's own to move.
+    return plain
 
 
 def skeleton(module: nn.Module) -> nn.Module:

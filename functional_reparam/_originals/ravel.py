@@ -79,7 +79,7 @@ def _relevant(plan: Plan, tensors: Tensors, varying: Tensors) -> Tensors:
                 continue
             for key in [link.keys[field] for field in link.transform._entry_fields]:
                 hidden |= {} if kept is None else {key: kept}
-            key = link.keys.get(link.transform._mask_field or "")
+            key = link.keys.get(link.transform._mask_field or "", "")
             if key in tensors and key not in varying and key not in chain.upstream:
                 kept = tensors[key] != 0 if kept is None else kept & (tensors[key] != 0)
         hidden |= {} if kept is None else {chain.name: kept}

@@ -24,7 +24,8 @@ _NOT_ATTRIBUTES = BOOKKEEPING | {
     private.RNN_WEIGHT_REFS,
     private.COMPILED_CALL,
 }
-_HOOKS_OF = itemgetter(*HOOKS)
+HOOKS_OF = itemgetter(*HOOKS)
+_CONTAINERS = sum(type(value) not in ATOMS for value in vars(nn.Module()).values())
 # Backward hooks run after the call, when only the user's own objects are of any use to them.
 _REBOUND_HOOKS = [key for key in HOOKS if key not in private.BACKWARD_HOOKS]
 
@@ -34,11 +35,11 @@ def rebind(
 ) -> Collectors | None:
     """Give the copies their own containers, and point their references at the copied tree."""
     search = Search(survey)
-    if not search.attributes and not search.forwards:
+    if not (search.attributes or search.references.leading):
         return None
     stand_ins: dict[int, Any] = {key: copy.copy(old) for key, old in search.containers.items()}
     stand_ins |= {key: twins[index] for key, index in survey.index_of.items()}
-    names = {id(slot.tensor): name for name, slot in survey.slots.items()}
+    names = search.names
 
     def replacement(key: int) -> object:
         value = stand_ins[key] if key in stand_ins else tensors[names[key]]
@@ -50,7 +51,8 @@ def rebind(
         if objects_in(old):
             fill(stand_ins[key], old, rebinder)
     for index, attribute, value in search.attributes:
-        twins[index].__dict__[attribute] = rebinder(value)
+        if lasting or search.references.leads_back(value):
+            twins[index].__dict__[attribute] = rebinder(value)
     for index, function in search.forwards:
         if search.references.leads_back(function):
             twin = twins[index]
@@ -68,13 +70,23 @@ class Search:
         self.attributes: list[tuple[int, str, Any]] = []
         self.containers: dict[int, Any] = {}
         self.forwards: list[tuple[int, FunctionType]] = []
+        self._stock = set(filter(is_stock, set(map(type, survey.modules))))
         for index, module in enumerate(survey.modules):
+            state = module.__dict__
+            # Most layers hold nothing but numbers and torch's own containers.
+            is_bare = type(module) in self._stock and not any(HOOKS_OF(state))
+            if (
+                is_bare
+                and len(state) - sum(map(ATOMS.__contains__, map(type, state.values())))
+                == _CONTAINERS
+            ):
+                continue
             if not private.is_compile_wrapper(module):
                 self._collect(index, module)
         roots = [value for _, _, value in self.attributes] + [f for _, f in self.forwards]
         for container in self.containers.values():
             roots += objects_in(container)
-        names = {id(slot.tensor): name for name, slot in survey.slots.items()}
+        self.names = names = dict(zip(map(id, survey.tensors()), survey.slots, strict=True))
         self.references = References(roots, [*survey.index_of, *names, *self.containers])
         for key in self.references.viewed_targets():
             if key in names:
@@ -86,14 +98,14 @@ class Search:
     def _collect(self, index: int, module: nn.Module) -> None:
         state = module.__dict__
         keys = [key for key in state.keys() - _NOT_ATTRIBUTES if type(state[key]) not in ATOMS]
-        if any(_HOOKS_OF(state)):
+        if any(HOOKS_OF(state)):
             keys += [key for key in _REBOUND_HOOKS if state[key]]
         for key in keys:
             value = state[key]
             self.attributes.append((index, key, value))
             if type(value) in MUTABLE:
                 self.containers[id(value)] = value
-        if not is_stock(type(module)) and "forward" not in module.__dict__:
+        if type(module) not in self._stock and "forward" not in module.__dict__:
             function = type(module).forward
             if isinstance(function, FunctionType):
                 self.forwards.append((index, function))

@@ -46,7 +46,7 @@ class References:
         self.tensors: list[Tensor] = []
         seen: dict[int, object] = {}
         parents: dict[int, list[object]] = {}
-        queue = deque((root, 0) for root in roots)
+        queue = deque((root, 0) for root in {id(root): root for root in roots}.values())
         while queue:
             value, depth = queue.popleft()
             if id(value) in seen or id(value) in self.targets:
@@ -80,6 +80,8 @@ class References:
 
 
 def _parts(value: object) -> Iterable[object]:
+    if type(value) is dict or type(value) is tuple:  # The commonest, before the slower tests.
+        return objects_in(value)
     if isinstance(value, weakref.ProxyTypes):
         return (behind(value),)
     if isinstance(value, (dict, *SEQUENCES)):

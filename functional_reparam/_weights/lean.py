@@ -43,7 +43,7 @@ def _memory_of(value: Any) -> Tensor:
     tensor = value if isinstance(value, Tensor) else value.x
     tensor = tensor[0] if isinstance(tensor, tuple) else tensor
     base = view_base(tensor)
-    return tensor if base is None else base  # type: ignore[no-any-return]
+    return tensor if base is None else base
 
 
 def _unchanged(tensor: Tensor, expected: int, name: str) -> Tensor:

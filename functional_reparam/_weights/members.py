@@ -120,7 +120,7 @@ class PerMember(Transform):
         def joined(name: str, parts: Sequence[Tensor]) -> Tensor:
             if name and shared_key(self.inner, name):
                 return parts[0]
-            return torch.stack(list(parts)).unflatten(0, _stack_shape(ctx))
+            return torch.unflatten(torch.stack(list(parts)), 0, _stack_shape(ctx))
 
         xs, owns = zip(*results, strict=True)
         own = {name: joined(name, [each[name] for each in owns]) for name in owns[0]}

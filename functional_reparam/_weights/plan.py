@@ -32,6 +32,7 @@ class Plan:
         owners: The survey's index of the module that gives each chain its layout and mode.
         holders: For each key that `share=` names, its owners in the module's order.
         stacks: Chains that a call may derive together, if someone has looked for them.
+        spares: What one replica of the module leaves for the next.
         shapes: Every key, in order, with its shape or None for any.
     """
 
@@ -50,6 +51,7 @@ class Plan:
         self.owners: dict[str, int] = {}
         self.holders: dict[str, list[Chain]] = {}
         self.stacks: list[Stack] = []
+        self.spares: list[Any] = []
         self.shapes: dict[str, tuple[int, ...] | None] = {}
         others = [name for name in transforms if not self._claim(name)]
         self._add_chains(transforms, stored)

@@ -8,7 +8,7 @@ each time.
 import copy
 import weakref
 from itertools import chain
-from operator import call, is_, itemgetter
+from operator import attrgetter, call, is_, itemgetter
 from typing import Any
 
 import torch
@@ -23,24 +23,29 @@ from .plan import Plan
 from .stacking import find_stacks
 
 _MEMBERS = itemgetter(PARAMETERS, BUFFERS, CHILDREN)
+_SHAPE = attrgetter("shape")
 
 
-def cached_plan(
-    module: nn.Module, transforms: Transforms, stored: Tensors, recheck: bool = True
-) -> Plan:
-    """The plan, from the cache where it still holds.
+def surely_fits(module: nn.Module, transforms: Transforms, tensors: Tensors) -> bool:
+    """Whether the module's last plan takes these. A change to it since is left for the call."""
+    if torch.compiler.is_compiling() or not isinstance(module, nn.Module):
+        return False
+    cached = _CACHE.get(module)
+    return (
+        cached is not None
+        and cached.is_for(transforms)
+        and plainly_fit(cached.plan.shapes, tensors)
+    )
 
-    Without `recheck`, a change to the module goes unseen and the plan has no modules, which will do
-    for accepting originals early.
-    """
+
+def cached_plan(module: nn.Module, transforms: Transforms, stored: Tensors) -> Plan:
+    """The plan, from the cache where it still holds."""
     if torch.compiler.is_compiling() or not isinstance(module, nn.Module):
         return Plan(module, transforms, stored)
     cached = _CACHE.get(module)
-    if cached is not None and cached.is_for(transforms) and not parametrize_is_caching():
-        if not recheck and plainly_fit(cached.plan.shapes, stored):
-            return cached.plan
-        if (plan := cached.current()) is not None:
-            return plan
+    is_known = cached is not None and cached.is_for(transforms) and not parametrize_is_caching()
+    if cached is not None and is_known and (plan := cached.current()) is not None:
+        return plan
     plan = Plan(module, transforms, stored)
     plan.stacks = find_stacks(plan.chains)
     if _can_cache(plan, transforms):
@@ -58,20 +63,24 @@ def _can_cache(plan: Plan, transforms: Transforms) -> bool:
 
 def _settings(links: list[Any]) -> list[Any]:
     """The hyperparameters of the links, which a class that is not frozen may change."""
-    return list(chain.from_iterable(map(dict.values, map(vars, links))))
+    return [value for link in links for value in link.__dict__.values()]
 
 
-def _fingerprint(modules: list[Any]) -> tuple[list[Any], ...]:
-    """All that a plan depends on. The loops run in C, several times faster than a survey."""
+def _fingerprint(modules: list[Any]) -> tuple[tuple[list[Any], ...], list[Tensor]]:
+    """All that a plan depends on, and the tensors.
+
+    The loops run in C, several times faster than a survey.
+    """
     members = list(chain.from_iterable(map(_MEMBERS, map(vars, modules))))
-    tensors = chain.from_iterable(map(dict.values, members[0::3] + members[1::3]))
+    held = chain.from_iterable(map(dict.values, members[0::3] + members[1::3]))
+    tensors = [tensor for tensor in held if tensor is not None]
     return (
         list(map(type, modules)),
         list(map(len, members)),
         list(chain.from_iterable(members)),
         list(map(id, chain.from_iterable(map(dict.values, members)))),
-        [tensor.shape for tensor in tensors if tensor is not None],
-    )
+        list(map(_SHAPE, tensors)),
+    ), tensors
 
 
 class _WeakSlot(Slot):
@@ -94,7 +103,9 @@ class CachedPlan:
         self.distinct = list({id(link): link for link in links}.values())
         self.settings = _settings(self.distinct)
         self.modules = list(map(weakref.ref, plan.survey.modules))
-        self.fingerprint = _fingerprint(plan.survey.modules)
+        self.fingerprint, tensors = _fingerprint(plan.survey.modules)
+        position_of = {id(tensor): position for position, tensor in enumerate(tensors)}
+        self.positions = [position_of[id(tensor)] for tensor in plan.survey.tensors()]
         self.plan = _with_modules(plan, [])
         survey = self.plan.survey
         survey.slots = {name: _WeakSlot(slot, self.modules) for name, slot in survey.slots.items()}
@@ -110,9 +121,14 @@ class CachedPlan:
 
     def current(self) -> Plan | None:
         modules: list[Any] = list(map(call, self.modules))
-        if None in modules or _fingerprint(modules) != self.fingerprint:
+        if None in modules:
             return None
-        return _with_modules(self.plan, modules)
+        fingerprint, tensors = _fingerprint(modules)
+        if fingerprint != self.fingerprint:
+            return None
+        plan = _with_modules(self.plan, modules)
+        plan.survey.known_tensors = list(map(tensors.__getitem__, self.positions))
+        return plan
 
 
 def _with_modules(plan: Plan, modules: list[nn.Module]) -> Plan:

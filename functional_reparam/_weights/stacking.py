@@ -10,7 +10,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ class Stack:
         updates = {
             key: value  # Copies, since originals should not share storage.
             for first, values in job.state.items()
-            for key, value in zip(self.keys[first], torch.unbind_copy(values.detach()), strict=True)
+            for key, value in zip(self.keys[first], _copies(values), strict=True)
         }
         return dict(zip(self.names, weights, strict=True)), updates
 
@@ -69,7 +69,7 @@ class _Job:
     def stacked(self, flat: Sequence[Tensor]) -> Tensors:
         count = self.chain.result_shape[0]
         return {
-            k: torch.stack(flat[i * count : (i + 1) * count]) for i, k in enumerate(self.trained)
+            k: torch.stack([*flat[i * count : (i + 1) * count]]) for i, k in enumerate(self.trained)
         }
 
     def derive(self, trained: Tensors) -> Tensor:
@@ -77,6 +77,10 @@ class _Job:
         device = given[self.chain.inputs[0]].device.type
         weights, self.state = without_autocast(device, lambda: self.chain.derive(given, self.ctx))
         return weights
+
+
+def _copies(stack: Tensor) -> Any:
+    return cast(Any, torch.unbind_copy)(stack.detach())
 
 
 def _apart(weights: Tensor) -> tuple[Tensor, ...]:

@@ -109,7 +109,7 @@ class Unbuilt:
             self._held = weakref.ref(weight)
         elif weight.requires_grad and self._has_acted:
             weight = weight.as_subclass(_ReadLate)
-            weight.title = repr(self.chain.name)  # type: ignore[attr-defined]
+            weight.title = repr(self.chain.name)
         return weight
 
     def _reuse(self) -> Tensor | None:

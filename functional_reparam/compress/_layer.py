@@ -69,7 +69,7 @@ def quantized(
     rows = _by_group(weight, hessian, ctx)
     importance = _joined([s.expand_as(r) for s, r in zip(squares, rows, strict=True)], ctx)
     groups, importance = link._split(weight, ctx), link._split(importance, ctx)
-    widest, grid, least = link._fit(groups, 0.0), {}, None
+    widest, grid, least = link._fit(groups, 0.0), dict[str, Tensor](), None
     for share in _NARROWINGS:
         tried = widest | {"log_scale": widest["log_scale"] + torch.tensor(share).log()}
         error = ((link._on_learned_grid(groups, tried) - groups).square() * importance).sum(-1)

@@ -21,8 +21,8 @@ from .._call.batches import each
 from .._originals.changes import Changes
 from .._weights.chain import Chain
 from .._weights.derive import derive_all
-from .._weights.inverse import reach
 from .._weights.plan import Plan, as_links
+from .._weights.reach import reach
 from ..prune import NofM
 from ..transforms import LowRank, Mask, Quantize
 from . import _layer as layer
@@ -157,8 +157,9 @@ def _amounts(
     plan: Plan, chains: list[Chain], tensors: Tensors, sparsity: Any, pattern: Any
 ) -> dict[str, Any]:
     """What each masked tensor is to be pruned to."""
-    if pattern is not None and not isinstance(pattern, NofM):
+    if not isinstance(pattern, (NofM, type(None))):
         raise TypeError(f"pattern must be None or a fr.prune.NofM, not {describe(pattern)}.")
+    fixed = 1 - pattern.n / pattern.m if pattern else 0.0
     masked = {chain.name: chain for chain in chains if _keys(chain, Mask, "mask")}
     if sparsity is None and pattern is None:
         return {}
@@ -167,7 +168,7 @@ def _amounts(
     if isinstance(sparsity, Mapping):
         given = {plan.survey.find(name, "sparsity").name: value for name, value in sparsity.items()}
     else:
-        given = dict.fromkeys(masked, 1 - pattern.n / pattern.m if sparsity is None else sparsity)
+        given = dict.fromkeys(masked, fixed if sparsity is None else sparsity)
     amounts = {}
     for name, chain in masked.items():
         if name not in given:
@@ -181,7 +182,7 @@ def _amounts(
             raise ValueError(f"sparsity must be a fraction from 0 to 1, not {value!r}.")
         if pattern is not None:
             require_runs(name, chain.shape, chain.layout, pattern.m, repr(pattern))
-            if abs(value - (1 - pattern.n / pattern.m)) > 1e-6:
+            if abs(float(value) - fixed) > 1e-6:
                 raise ValueError(f"{pattern} fixes the sparsity. Leave out sparsity={value}.")
         size, kept = math.prod(chain.shape), int(_alive(chain, tensors).sum())
         if size - kept > round(float(value) * size):

@@ -19,15 +19,18 @@ _DIGIT = 16
 _BINS = 1 << _DIGIT
 # Up to this many entries, the histograms cost more than a direct selection.
 _SMALL = 1 << 14
+# Each piece of theirs makes the host wait for a device, so there they serve only to save memory.
+_SMALL_ON_A_DEVICE = 1 << 26
 
 
 def prune_together(rankings: Sequence[Ranking], count: int | Tensor) -> list[Tensor]:
     """The masks that have `count` pruned entries in all, with ties as in `prune_entries`."""
     dtype = functools.reduce(torch.promote_types, [ranking.dtype for ranking in rankings])
     sizes = [ranking.alive.numel() for ranking in rankings]
-    if is_eager(rankings[0].source) and not private.in_torch_func() and sum(sizes) > _SMALL:
-        return _by_histograms(rankings, int(count), dtype)
     device = rankings[0].alive.device
+    is_large = sum(sizes) > (_SMALL if device.type == "cpu" else _SMALL_ON_A_DEVICE)
+    if is_eager(rankings[0].source) and not private.in_torch_func() and is_large:
+        return _by_histograms(rankings, int(count), dtype)
     scores = torch.cat([ranking.values(dtype).reshape(-1).to(device) for ranking in rankings])
     alive = torch.cat([ranking.alive.reshape(-1).to(device) for ranking in rankings])
     parts = prune_entries(scores, alive, count).split(sizes)

@@ -13,6 +13,8 @@ from ._targets import Target, on_host, whole
 
 # Entries handled at a time: the temporaries of a piece stay in the processor's cache.
 PIECE = 1 << 17
+# Elsewhere each piece makes the host wait, so they are as large as memory comfortably allows.
+_PIECE_ON_A_DEVICE = 1 << 25
 
 
 @dataclass(slots=True)
@@ -52,7 +54,10 @@ class Ranking:
 
 def flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Flat parts of a tensor in row-major order, with no large copy whatever its strides."""
-    return (piece.reshape(-1) for piece in pieces(tensor, PIECE))
+    return (
+        piece.reshape(-1)
+        for piece in pieces(tensor, PIECE if tensor.is_cpu else _PIECE_ON_A_DEVICE)
+    )
 
 
 def is_eager(tensor: Tensor) -> bool:

@@ -141,7 +141,7 @@ def _place(plan: Plan, key: str) -> tuple[int, str]:
 
 def _register(plan: Plan, tensors: Tensors, twins: list[nn.Module]) -> dict[str, str]:
     """Put each original where its key points. Return the keys that second names would repeat."""
-    survey, repeats = plan.survey, {}
+    survey, repeats = plan.survey, dict[str, str]()
     for slot in survey.slots.values():
         for index, kind, attribute in set(slot.sites.values()):
             del holder(twins[index], kind)[attribute]

@@ -13,36 +13,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base.protocol import Memo
 from .._base.torch_private import (
     RNN_NAMES,
     RNN_REFRESH,
     RNN_WEIGHT_REFS,
     RNN_WEIGHTS,
     asked_by_bookkeeper,
-    break_graph,
-    is_eager_autograd,
 )
-from .._call.kernels import with_composable_kernels
 from .._modules.layers import is_stock
-from .._modules.operations import operation_of
 from .._modules.unsupported import PART
-from .._weights.acting import run_layer
-from .._weights.derive import Value
 from .._weights.unbuilt import Unbuilt
-from ._frames import Calls, Frame, Part, close_frame, in_call, lost_write, open_frame
-from ._reads import read
+from ._forwards import OWN_FORWARD, acting_forward, as_call, own_forward, value_of
+from ._frames import Part, in_call, lost_write
 from ._records import as_record, from_record
-from ._sites import Site
 from ._storage import METHODS
 from ._trainers import saving_originals, watch_gradients
-
-# Where a module's own `forward` attribute moves, as it would hide the class's.
-OWN_FORWARD = "_reparam_forward"
-_NEEDS_A_CALL = (
-    "A part of an fr.as_module result with random, stateful or written weights cannot be one "
-    "graph. Compile the whole module, or allow graph breaks."
-)
 
 
 @dataclass(frozen=True)
@@ -87,11 +72,11 @@ def _subclass(base: Any, recipe: Recipe) -> Any:
     body |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
     body |= {"__doc__": base.__doc__, PART: None} | _pickling(base, recipe)
     if recipe.varies:
-        body |= {name: _as_call(method, name, method) for name, method in _methods(base).items()}
+        body |= {name: as_call(method, name, method) for name, method in _methods(base).items()}
     if recipe.has_own_forward or base.forward is not nn.Module.forward:
-        forward = _acting(base) if recipe.acts else base.forward
-        forward = _own_forward if recipe.has_own_forward else forward
-        body["forward"] = _as_call(forward, "forward", base.forward)
+        forward = acting_forward(base) if recipe.acts else base.forward
+        forward = own_forward if recipe.has_own_forward else forward
+        body["forward"] = as_call(forward, "forward", base.forward)
     if attributes:
         body |= {name: _guarded(base, name) for name in ("register_parameter", "register_buffer")}
     if attributes and issubclass(base, nn.RNNBase):
@@ -138,74 +123,6 @@ def _methods(base: type) -> dict[str, FunctionType]:
     }
 
 
-def _as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) -> Any:
-    """`function` inside a frame, with the signature of `model`."""
-
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        part = getattr(self, PART)
-        if part is None:  # Made by the class, as a slice of a Sequential is.
-            return model(self, *args, **kwargs)
-        calls = part.calls
-        if torch.compiler.is_compiling():
-            unique = [] if calls.traced is not None else _unique(self, calls)
-            if not unique:
-                return function(self, *args, **kwargs)
-            if part.is_root and not any([s.is_sharded(m) for m, s in unique]):  # noqa: C419
-                # A graph cannot remember a draw from inside a checkpoint, so all come first.
-                try:
-                    calls.traced = {}
-                    for reader, site in unique:
-                        _traced(calls.traced, site, reader)
-                    return function(self, *args, **kwargs)
-                finally:
-                    calls.traced = None
-            break_graph(_NEEDS_A_CALL)
-        frame = Frame()
-        try:
-            open_frame(frame, part, self, name)
-            if frame.starts_call and not is_eager_autograd():
-                return with_composable_kernels(
-                    self.modules(), lambda a, k: function(self, *a, **k), args, kwargs
-                )
-            return function(self, *args, **kwargs)
-        finally:
-            frame.is_open = False
-            close_frame(frame, calls)
-
-    # Dynamo limits the recompilations of each code object, so classes must not share one.
-    method.__code__ = method.__code__.replace(co_name=name)
-    return functools.update_wrapper(method, model, updated=())
-
-
-def _unique(module: nn.Module, calls: Calls) -> list[tuple[nn.Module, Site]]:
-    found = []
-    for reader in module.modules():
-        part = getattr(reader, PART, None)
-        if part is not None and part.calls is calls:
-            found += [(reader, site) for site in part.sites.values() if site.is_unique(reader)]
-    return found
-
-
-def _traced(values: Memo, site: Site, reader: nn.Module) -> Value:
-    key = (site.weight.chain.name,)
-    if key not in values:
-        values[key] = site.advance(reader, site.tensors(reader), values)
-    return values[key]  # type: ignore[no-any-return]
-
-
-def _value(module: nn.Module, attribute: str) -> Value:
-    part = getattr(module, PART)
-    site: Site = part.sites[attribute]
-    if not site.weight.chain.links:
-        return site.tensors(module)[site.weight.chain.name]
-    if torch.compiler.is_compiling():
-        if not site.is_unique(module):
-            return site.weight.derive(site.tensors(module), site.training(module))[0]
-        if part.calls.traced is not None:
-            return _traced(part.calls.traced, site, module)
-    return read(part.calls, site, module)
-
-
 def _property(base: Any, attribute: str) -> property:
     def get(self: nn.Module) -> Tensor:
         part = getattr(self, PART)
@@ -218,7 +135,7 @@ def _property(base: Any, attribute: str) -> property:
                 raise AttributeError(attribute)
             return stored
         try:
-            value = _value(self, attribute)
+            value = value_of(self, attribute)
             return value() if isinstance(value, Unbuilt) else value
         except AttributeError as error:
             # Python would fall back on __getattr__, and find the underived tensor.
@@ -295,26 +212,14 @@ def _checked_deepcopy(base: Any) -> Callable[..., Any]:
     return deepcopy
 
 
-def _own_forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(self, OWN_FORWARD)(*args, **kwargs)
-
-
-def _acting(base: type) -> Callable[..., Tensor]:
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-        weight, operation = _value(self, "weight"), operation_of(self, base)
-        if operation is None:  # Its settings have changed since.
-            return base.forward(self, *args, **kwargs)  # type: ignore[attr-defined, no-any-return]
-        return run_layer(weight, operation, getattr(self, "bias", None), *args, *kwargs.values())
-
-    return forward
-
-
 def _ignore(*args: object) -> None:
     """Stands in for what would cache an RNN's weights, or move their storage."""
 
 
 _UNCACHED_RNN = {
-    RNN_WEIGHTS: property(lambda rnn: [getattr(rnn, n) for n in getattr(rnn, RNN_NAMES)], _ignore),
+    RNN_WEIGHTS: property(
+        lambda rnn: [getattr(rnn, n).contiguous() for n in getattr(rnn, RNN_NAMES)], _ignore
+    ),
     RNN_WEIGHT_REFS: property(lambda rnn: [None for _ in getattr(rnn, RNN_NAMES)], _ignore),
     RNN_REFRESH: _ignore,
     "flatten_parameters": _ignore,

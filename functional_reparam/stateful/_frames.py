@@ -6,6 +6,7 @@ weights go when they end, and so that a recomputation repeats the very operation
 A weight that is needed in a second frame is derived again, from the `Draw` that its `Call` keeps.
 """
 
+import functools
 import math
 import threading
 import warnings
@@ -79,6 +80,7 @@ class Calls:
     Attributes:
         traced: While the root's forward is being compiled, its random and stateful weights.
         waiting: The latest calls that read such a weight inside a checkpoint.
+        enclosing: By thread, the backward pass and the call of the outermost node that recomputes.
         lent: The weight that was last read outside a call: its name, its memory and a copy.
         on_gradient: Told of the gradient of each weight that is derived.
         has_warned: Whether `save_pretrained` has said what it writes.
@@ -87,6 +89,7 @@ class Calls:
     def __init__(self) -> None:
         self.traced: Memo | None = None
         self.waiting: deque[Call] = deque(maxlen=WAITING)
+        self.enclosing: dict[int, tuple[int, Call]] = {}
         self.lent: tuple[str, Tensor, Tensor] | None = None
         self.on_gradient: Callable[[str, Tensor], None] | None = None
         self.has_warned = False
@@ -132,6 +135,15 @@ def current(calls: Calls) -> Frame | None:
 
 
 @never_traced
+def continues(calls: Calls, module: nn.Module) -> bool:
+    """Whether a forward can simply run in its caller's frame, as most can."""
+    frame = current(calls)
+    if frame is None or frame.cache is None or frame.region != region_now():
+        return False
+    return not is_sharded(module)
+
+
+@never_traced
 def open_frame(frame: Frame, part: Part, module: nn.Module, method: str) -> None:
     """Begin a method of a module: as a new call, a part of the running one, or a recomputation."""
     calls = part.calls
@@ -144,6 +156,8 @@ def open_frame(frame: Frame, part: Part, module: nn.Module, method: str) -> None
     # Each forward of the root inside a method such as `generate` or `fit` is a call of its own.
     if call is None or (is_whole and outer is not None and call.entry[1] != "forward"):
         call, frame.starts_call = Call(entry, frame.region == PLAIN, is_whole), True
+        if frame.backward == -1:  # A backward pass that raised has left its entry.
+            calls.enclosing.clear()
     elif outer is not None and outer.region == frame.region and not is_sharded(module):
         frame.cache = outer.cache
     if frame.cache is None and is_forward:
@@ -205,10 +219,21 @@ def recomputed(calls: Calls, entry: tuple[int, str] | None) -> Call | None:
     node = running_node() if calls.waiting else None
     if node is None:
         return None
-    number = node_number(node)
-    found = [call for call in list(calls.waiting) if call.first <= number < call.end]
-    if len({call.thread for call in found}) != 1:  # Each thread numbers its own nodes.
-        return None
-    call = max(found, key=lambda call: call.first)
+    thread, task = threading.get_ident(), backward_pass()
+    outer_task, call = calls.enclosing.get(thread, (task, None))
+    # The nodes of a nested backward pass were made on this thread, which numbers its own.
+    if call is None or outer_task == task:
+        number = node_number(node)
+        found = [call for call in list(calls.waiting) if call.first <= number < call.end]
+        if len({call.thread for call in found}) != 1:
+            return None
+        call = max(found, key=lambda call: call.first)
+        if thread not in calls.enclosing:
+            calls.enclosing[thread] = task, call
+            node.register_hook(functools.partial(_leave_node, calls.enclosing, thread))
     # A checkpoint around a whole call may hold other calls too, which the node cannot tell apart.
     return call if call.is_plain or call.entry != entry else None
+
+
+def _leave_node(enclosing: dict[int, tuple[int, Call]], thread: int, *gradients: object) -> None:
+    enclosing.pop(thread, None)

@@ -34,12 +34,13 @@ def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
     cache = frame.cache if frame is not None and frame.region == region else None
     if cache is not None and key in cache:
         return cache[key]  # type: ignore[no-any-return]
-    hook = saving_hook()
-    with torch.set_grad_enabled(region[1]):
-        if frame is not None and region == PLAIN and isinstance(hook, Lean) and not weight.written:
-            value = _derive_lean(hook, calls, frame, site, reader)
-        else:
+    if weight.written:
+        with torch.set_grad_enabled(region[1]):
             value = _derive(calls, frame, site, reader)
+    elif frame is not None and region == PLAIN and isinstance(hook := saving_hook(), Lean):
+        value = _derive_lean(hook, calls, frame, site, reader)
+    else:
+        value = _derive(calls, frame, site, reader)
     built = value if isinstance(value, Tensor) else value.x
     if calls.on_gradient is not None and getattr(built, "grad_fn", None) is not None:
         built.register_hook(functools.partial(calls.on_gradient, key[0]))

@@ -34,7 +34,7 @@ class RootLedger(TypedDict):
         borrowed: The keys whose memory is still that of the user's module.
     """
 
-    keys: list[str]  # type: ignore[misc]
+    keys: list[str]
     repeats: dict[str, str]
     borrowed: set[str]
 

@@ -1,7 +1,8 @@
 """Pieces that several transforms use."""
 
 import math
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, TypeVar, cast
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from .._base.protocol import Context
 from .._base.torch_private import any_in_batch, has_values
 
 Dim: TypeAlias = int | Literal["out"]
+_Result = TypeVar("_Result")
 
 
 def require_dim(owner: Any, whole: bool) -> None:
@@ -30,6 +32,17 @@ def require_decomposable(owner: object, weight: Tensor, ctx: Context) -> None:
             f"{title} cannot project {ctx.name!r}, which holds NaN or infinity. Start from a "
             "finite weight."
         )
+
+
+def off_mps(function: Callable[[Tensor], _Result], x: Tensor) -> _Result:
+    """Run an operator that Apple's MPS lacks, on the CPU if the tensor is there."""
+    if not x.is_mps:
+        return function(x)
+    result: Any = function(x.cpu())
+    back: Any = (
+        result.to(x.device) if isinstance(result, Tensor) else [t.to(x.device) for t in result]
+    )
+    return cast(_Result, back)
 
 
 def resolve_dim(dim: Dim, ctx: Context) -> int:

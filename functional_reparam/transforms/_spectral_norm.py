@@ -8,7 +8,15 @@ from torch import Tensor
 from .._base.errors import require_choice, require_count
 from .._base.protocol import Context, Field, Tensors, Transform
 from .._base.tensors import or_one, squared, widen
-from ._shared import Dim, as_matrix, matrix_shape, require_decomposable, require_dim, resolve_dim
+from ._shared import (
+    Dim,
+    as_matrix,
+    matrix_shape,
+    off_mps,
+    require_decomposable,
+    require_dim,
+    resolve_dim,
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,7 @@ class SpectralNorm(Transform):
             return weight, own
         matrix = self._matrix(weight, ctx)
         tall, _ = _tall_and_scaled(matrix)
-        short = torch.linalg.eigh(tall.mH @ tall).eigenvectors[..., -1]
+        short = off_mps(torch.linalg.eigh, tall.mH @ tall)[1][..., -1]
         uniform = tall.new_full(tall.shape[-2:-1], tall.shape[-2] ** -0.5)
         long = _unit((tall @ short.unsqueeze(-1)).squeeze(-1), uniform)
         u, v = (long, short) if tall.shape == matrix.shape else (short, long)
@@ -126,7 +134,7 @@ def _largest_singular_value(matrix: Tensor) -> Tensor:
     """
     tall, scale = _tall_and_scaled(matrix)
     fixed = tall.detach()
-    values, vectors = torch.linalg.eigh(fixed.mH @ fixed)
+    values, vectors = off_mps(torch.linalg.eigh, fixed.mH @ fixed)
     top, gaps = vectors[..., -1:], (values[..., -1:] - values).unsqueeze(-1)
     distinct = gaps > values[..., -1:, None] * (64 * torch.finfo(values.dtype).eps)
     pull = vectors.mH @ (tall.mH @ (tall @ top))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._base.tensors import widen
 from ._matrix import diagonal, identity
+from ._shared import off_mps
 
 Map: TypeAlias = Literal["matrix_exp", "cayley", "householder"]
 
@@ -44,14 +45,14 @@ def _exponential(base: Tensor, turn: Tensor, outside: Tensor | None) -> Tensor:
     lower = turn.tril()
     skew = lower - lower.mH
     if outside is None:
-        return base @ torch.matrix_exp(skew)
+        return base @ off_mps(torch.matrix_exp, skew)
     # The generator sends B to B·skew + G and G to −B·GᴴG. Any scale of G gives the same result,
     # and one near its norm keeps the two blocks alike, which saves precision.
     size, gram = turn.shape[-1], outside.mH @ outside
     scale = diagonal(gram.detach()).real.amax(-1).clamp(min=1).sqrt()[..., None, None]
     top = torch.cat([skew, -gram / scale], -1)
     bottom = torch.cat([scale * identity(size, gram), torch.zeros_like(gram)], -1)
-    mixture = torch.matrix_exp(torch.cat([top, bottom], -2))[..., :size]
+    mixture = off_mps(torch.matrix_exp, torch.cat([top, bottom], -2))[..., :size]
     return base @ mixture[..., :size, :] + outside @ (mixture[..., size:, :] / scale)
 
 

@@ -1,6 +1,6 @@
-"""Perplexity after one-shot compression: python -m tests.benchmarks.calibration CALIBRATE MEASURE
+"""Perplexity after one_shot: python -m tests.benchmarks.calibration CALIBRATE MEASURE...
 
-It downloads the model, and reads 2,048 tokens from each of the two text files.
+It downloads the model, and reads 2,048 tokens from each text file, in windows of 256.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def main():
     def batches(file):
         text = " ".join(file.read_text("utf-8").split())
         return (
-            tokenizer(text[:20_000], return_tensors="pt").input_ids[:, :2048].view(4, 512).split(1)
+            tokenizer(text[:20_000], return_tensors="pt").input_ids[:, :2048].view(8, 256).split(2)
         )
 
     @torch.no_grad()

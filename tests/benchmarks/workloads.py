@@ -128,7 +128,11 @@ def step(build, transform, register, device, wrap=lambda function: function, own
     transforms = dict.fromkeys(fr.select(model, "*.weight", types=kind), transform)
     params, buffers = fr.init(model, transforms)
     if transform == fr.Mask():
-        buffers |= {key: torch.rand(buffers[key].shape, device=device) < 0.5 for key in buffers}
+        buffers |= {
+            key: torch.rand(buffers[key].shape, device=device) < 0.5
+            for key in buffers
+            if "mask" in key
+        }
     peer = copy.deepcopy(model)
     for layer in list(peer.modules()):
         if isinstance(layer, kind):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -190,3 +191,36 @@ def test_blocks_wrapped_afterwards():
     net.blocks[0] = checkpoint_wrapper(net.blocks[0])
     train(net, batches)
     assert_close(flat(net.originals()), train_purely(model, originals, transforms, batches))
+
+
+@pytest.mark.parametrize("inner", [True, False])
+def test_nested_checkpoints_with_backward_on_another_thread(inner):
+    """CUDA runs backward on a thread of its own, which numbers its nodes from zero."""
+
+    class Nested(nn.Sequential):
+        def forward(self, x, saving):
+            for _ in range(200):
+                x = x * 1.0
+            if not saving:
+                return self[1](self[0](x).tanh())
+            return checkpoint(
+                lambda x: checkpoint(self[1], self[0](x).tanh(), use_reentrant=inner),
+                x,
+                use_reentrant=True,
+            )
+
+    def gradients(saving):
+        torch.manual_seed(0)
+        module, found = Nested(nn.Linear(4, 4), nn.Linear(4, 4)), []
+        transforms = dict.fromkeys(["0.weight", "1.weight"], fr.Dropout(0.5))
+        net = fr.as_module(module, fr.init(module, transforms), transforms)
+        with ThreadPoolExecutor(1) as device:
+            for _ in range(12):
+                net.zero_grad()
+                loss = net(torch.randn(3, 4, requires_grad=True), saving).square().sum()
+                device.submit(loss.backward).result()
+                found.append([each.grad for each in net.parameters()])
+        return found
+
+    with ThreadPoolExecutor(1) as fresh:
+        assert_close(fresh.submit(gradients, True).result(), gradients(False))

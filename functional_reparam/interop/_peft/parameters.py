@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 
 from ..._base.layout import Layout
@@ -37,4 +38,4 @@ def to_file(field: str, ours: Tensor) -> Tensor:
 def from_file(field: str, theirs: Tensor, shape: tuple[int, ...]) -> Tensor:
     if len(shape) == 2 or field == "lora_A":
         return theirs.reshape(shape)
-    return theirs.unflatten(1, (shape[2], shape[0])).permute(2, 0, 1)
+    return torch.unflatten(theirs, 1, (shape[2], shape[0])).permute(2, 0, 1)

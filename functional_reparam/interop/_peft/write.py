@@ -14,8 +14,8 @@ from ..._base.protocol import Tensors
 from ..._base.tensors import fresh, refuse_differentiated, refuse_sharded
 from ..._modules.layers import CONVOLUTIONS, layout_of
 from ..._weights.chain import Chain
-from ..._weights.inverse import reproduces
 from ..._weights.plan import Plan, bind
+from ..._weights.reach import reproduces
 from ...transforms import IA3, DoRA, LoRA, VeRA
 from . import files, parameters
 from . import layers as peft

@@ -14,8 +14,8 @@ from ..._base.tensors import leaf_like
 from ..._modules.survey import Survey
 from ..._weights.chain import Chain
 from ..._weights.foreign.adapt import as_transform
-from ..._weights.inverse import reproduces
 from ..._weights.keys import key_of
+from ..._weights.reach import reproduces
 from ...transforms import Mask, Orthogonal, SpectralNorm, WeightNorm
 from .forms import Form
 from .links import as_builtin, is_near_orthogonal, magnitude_dims, spectral_dim, torch_orthogonal

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -82,13 +82,13 @@ def _spelled_like(
     keys: dict[str, dict[str, Any]] = {}
     for found in find_all(plan.survey, list(like), [], None):
         keys.setdefault(found.alias, {})[found.form] = found.key
-    result: Any = copy.copy(like)  # It keeps the versions of the modules.
+    result = cast(dict[str, Any], copy.copy(like))  # It keeps the versions of the modules.
     for alias, forms in keys.items():
         slot = plan.survey.aliases[alias]
         chain = plan.chains.get(slot.name) or Chain(
             slot.name, tuple(slot.tensor.shape), ASSUMED, ()
         )
-        speller = Speller(chain, tensors, like)
+        speller = Speller(chain, tensors, dict(like))
         speller.fill(parse(forms, forms, alias))
         for key in forms.values():
             value = speller.written.get(key)

@@ -54,13 +54,16 @@ def cut(module: nn.Module, analysis: Analysis, removed: Array) -> nn.Module:
 def _resize_layer(old: Any, new: Any) -> None:
     """Set the sizes that torch's own layers keep."""
     weight = vars(new)[PARAMETERS].get("weight")
-    if isinstance(new, nn.RNNBase):
-        new.input_size, gates = new.weight_ih_l0.shape[1], len(old.weight_ih_l0) // old.hidden_size
+    if isinstance(old, nn.RNNBase):
+        new.input_size, gates = (
+            new.weight_ih_l0.shape[1],
+            len(old.all_weights[0][0]) // old.hidden_size,
+        )
         new.hidden_size = len(new.weight_ih_l0) // gates
         new.proj_size = new.proj_size and len(new.weight_hr_l0)
     elif isinstance(new, nn.RNNCellBase):
         new.input_size, new.hidden_size = new.weight_ih.shape[1], new.weight_hh.shape[1]
-    elif isinstance(new, NORM_LAYER) and (new.affine or new.running_mean is not None):
+    elif isinstance(old, NORM_LAYER) and (new.affine or new.running_mean is not None):
         new.num_features = len(new.weight if new.affine else new.running_mean)
     elif weight is None:
         return

@@ -69,7 +69,7 @@ class Classes:
         while not np.array_equal(above := self._parent[roots], roots):
             self._parent[roots] = self._parent[above]  # Halving keeps long chains cheap.
             roots = self._parent[roots]
-        return roots  # type: ignore[no-any-return]
+        return roots
 
     def unite(self, one: Array, other: Array) -> None:
         """Unite the labels that meet when the two are broadcast."""

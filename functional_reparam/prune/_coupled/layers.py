@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..._base.tensors import tensors_in
 from .labels import Array, dims_of
 from .rules import Arguments, rule, unknown
 from .tracer import Tracer, placed
@@ -167,8 +168,10 @@ def _recurrent(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]
     ]
     inputs = t.vector(x, -1, alone=True)
     if "params" not in arguments:
-        weights = [arguments.get(name) for name in ("w_ih", "w_hh", "b_ih", "b_hh")]
-        _cell(t, [w for w in weights if w is not None], inputs, t.couple(*states), states[0])
+        weights = list(
+            tensors_in([arguments.get(name) for name in ("w_ih", "w_hh", "b_ih", "b_hh")])
+        )
+        _cell(t, weights, inputs, t.couple(*states), states[0])
         results = states
     else:
         weights, directions = list(arguments["params"]), 1 + arguments["bidirectional"]

@@ -50,7 +50,8 @@ class Run(private.DispatchMode):  # type: ignore[misc]
                 twin.training = False
             twin.register_forward_pre_hook(lambda *_, path=path: self.stack.append(path[:-1]))
             twin.register_forward_hook(self._leave)
-        batch = optree.tree_map(_copied, dict(example) if hasattr(example, "keys") else example)
+        plain: Any = dict(example) if hasattr(example, "keys") else example
+        batch = optree.tree_map(_copied, plain)
         with contextlib.ExitStack() as scope:
             scope.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
             torch.manual_seed(0)

@@ -1,0 +1,72 @@
+"""Whether a chain reaches a weight, up to rounding."""
+
+from collections.abc import Container
+
+import torch
+from torch import Tensor
+
+from .._base.errors import listing
+from .._base.protocol import Tensors
+from .._base.tensors import differs, is_inexact
+from .._base.torch_private import any_in_batch, has_values
+from .chain import Chain
+from .inverse import invert
+
+# The error up to which a weight counts as reproduced: in each entry as a share of the largest, and
+# half as much for the whole as a share of its norm, since an outlier would excuse all the rest.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+
+def _has_reduced_products(device: torch.device) -> bool:
+    """Whether float32 matrix products may keep only the ten bits of TF32, or fewer."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision not in ("none", "ieee")
+
+
+def reproduces(result: Tensor, weight: Tensor) -> bool:
+    """Whether a derived weight is the wanted one, up to rounding."""
+    if not weight.numel() or not has_values(result):
+        return True
+    if not is_inexact(weight):
+        return not differs(result, weight)
+    size = weight.abs().nan_to_num(0.0, 0.0).amax()
+    # Maps such as exp reach zero only as the smallest normal number.
+    floor = min(4 * torch.finfo(size.dtype).tiny, 1e-30)
+    is_reduced = size.dtype == torch.float32 and _has_reduced_products(weight.device)
+    tolerance = _TOLERANCE.get(torch.float16 if is_reduced else size.dtype, 0.0)
+    same = (result == weight) | (result.isnan() & weight.isnan())
+    error = torch.where(same, 0, (result - weight).abs() - floor).clamp(min=0)
+    wide = torch.promote_types(size.dtype, torch.float32)
+    scaled = (t.to(wide) / (size + (size == 0)) for t in (error, weight.abs().nan_to_num(0.0, 0.0)))
+    missed, whole = (t.square().sum() for t in scaled)
+    is_close = (error.amax() <= size * tolerance) & (missed <= whole * (tolerance / 2) ** 2)
+    return not any_in_batch(~is_close)
+
+
+def reach(
+    chain: Chain,
+    weight: Tensor,
+    tensors: Tensors,
+    project: bool,
+    way_out: str,
+    pinned: Container[str] = (),
+) -> Tensors:
+    """The tensors with which an existing chain derives to `weight`."""
+    _, stored, result = invert(chain, weight, tensors, len(chain.links), pinned=pinned)
+    for key, value in stored.items():
+        if key in chain.inputs and key in tensors and value.dtype != tensors[key].dtype:
+            raise ValueError(
+                f"The right inverse of {chain} gave dtype {value.dtype} for {key!r}, which is "
+                f"stored as {tensors[key].dtype}."
+            )
+    if not project and not reproduces(result, weight.detach()):
+        relied_on = [*chain.sources, *(key for key in chain.shared if key in pinned)]
+        fixed = f" It may not change {listing(relied_on)}, which others use." * bool(relied_on)
+        raise ValueError(
+            f"{chain} cannot reach the weight given for {chain.name!r}: the nearest that its right "
+            f"inverses find differs by more than rounding.{fixed} {way_out}"
+        )
+    return {
+        key: value.to(tensors[key].dtype) if key in tensors else value
+        for key, value in stored.items()
+    }

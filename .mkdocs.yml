@@ -15,13 +15,17 @@ plugins:
             show_source: false
             show_bases: false
 nav:
+  - index.md
   - concepts.md
   - transforms.md
   - adapters.md
-  - writing-a-transform.md
+  - sharing.md
   - pruning.md
+  - smaller.md
   - torch-func.md
+  - writing-a-transform.md
   - checkpoints.md
+  - file-format.md
   - from-torch.md
   - peft.md
   - distributed.md

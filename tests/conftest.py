@@ -17,6 +17,7 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+    torch.set_grad_enabled(True)  # So that one failure cannot spread.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,7 @@
 """Stand-ins, under `torch.func` and in forward mode, for fused kernels that fail or err there."""
 
 import traceback
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -53,9 +54,19 @@ def with_composable_kernels(
 
 def without_checkpoints(twins: list[Any]) -> None:
     """Under `torch.func`, turn off the checkpoints that have transformers' switch."""
-    for twin in twins if private.in_torch_func() else ():
-        if twin.__dict__.get("gradient_checkpointing") is True:
-            twin.__dict__["gradient_checkpointing"] = False
+    if not private.in_torch_func():
+        return
+    states = [twin.__dict__ for twin in twins]
+    switched = [state for state in states if state.get("gradient_checkpointing") is True]
+    for state in switched:
+        state["gradient_checkpointing"] = False
+    for state in states if switched else ():
+        # The switch comes with a hook that calls requires_grad_(), which torch.func refuses.
+        state["_forward_hooks"] = OrderedDict(
+            (key, hook)
+            for key, hook in state["_forward_hooks"].items()
+            if getattr(hook, "__name__", None) != "make_inputs_require_grads"
+        )
 
 
 def _traced(call: Callable[..., _Result], args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Result:

@@ -36,9 +36,8 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    with torch.no_grad():  # For torch's checks, and the dtype that autocast gives.
-        few = input.detach()[None][:0]
-        like = torch.layer_norm(few, normalized_shape, None, None, eps)
+    # On no rows, for torch's checks and for the dtype that autocast gives.
+    like = torch.layer_norm(input.detach()[None][:0], normalized_shape, None, None, eps)
     dims = list(range(-len(normalized_shape), 0))
     return _normalised(input, dims, weight, bias, eps).to(like.dtype)
 
@@ -59,8 +58,8 @@ def _by_channel(
         return fused(*args, **kwargs)
     dims = [0] * over_batch + list(range(2, x.ndim))
     if given.get("running_mean") is not None or all([x.shape[dim] == 1 for dim in dims]):  # noqa: C419
-        with torch.no_grad():  # torch updates the statistics, or refuses a single value.
-            fused(**given | {"input": x.detach(), "weight": None, "bias": None})
+        # torch updates the statistics, or refuses a single value.
+        fused(**given | {"input": x.detach(), "weight": None, "bias": None})
     weight, bias = (given.get(name) for name in ("weight", "bias"))
     weight, bias = (t if t is None else t.reshape(-1, *[1] * (x.ndim - 2)) for t in (weight, bias))
     return _normalised(x, dims, weight, bias, given.get("eps", 1e-5)).to(x.dtype)

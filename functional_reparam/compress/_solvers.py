@@ -39,7 +39,7 @@ def admm(
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(unit))
     for iteration in range(1, _ITERATIONS + 1):
         if iteration <= _GRADUAL:
-            kept = choose((free + dual).abs(), (iteration / _GRADUAL) ** 3)
+            kept = choose((free + dual).abs(), 1 - (1 - iteration / _GRADUAL) ** 3)
         masked = (free + dual) * kept
         dual += free - masked
         free = (pull + masked - dual) @ inverse

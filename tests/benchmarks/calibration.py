@@ -25,6 +25,7 @@ def main():
     parser.add_argument("calibrate", type=Path)
     parser.add_argument("measure", type=Path, nargs="+")
     parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     options = parser.parse_args()
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -45,7 +46,8 @@ def main():
         return ", ".join(f"{mean.exp():.1f}" for mean in means)
 
     print(f"dense: {perplexity(model)}\n| | simple | one_shot | seconds |\n|---|---|---|---|")
-    for title, (link, amount) in CASES.items():
+    for title in options.cases:
+        link, amount = CASES[title]
         transforms = dict.fromkeys(names, link)
         params, buffers = fr.init(model, transforms)
         masks = fr.prune.masks(model, (params, buffers), transforms, **amount) if amount else {}

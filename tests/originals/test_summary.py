@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch import nn
 
 import functional_reparam as fr
 from tests.oracle import mlp
@@ -24,3 +25,19 @@ def test_the_callables_repr():
     assert repr(net) == (
         "reparametrize(\n  Sequential,\n  0.weight: Mask(name='a') -> tanh,\n  training=False,\n)"
     )
+
+
+def test_a_large_model_prints_in_a_few_lines():
+    model = nn.Sequential(*[nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(100)])
+    chain = fr.Mask(), fr.Quantize(4, affine=True), fr.LoRA(2)
+    transforms = dict.fromkeys(fr.select(model, "*.0.weight"), chain)
+    table = fr.summary(model, fr.init(model, transforms), transforms)
+    lines = str(table).splitlines()
+    assert (len(table.rows), len(lines)) == (700, 9)
+    assert lines[1].split()[:5] == ["*.*.weight", "×100", "[1]", "(4,", "4)"]
+    assert lines[-1].startswith("[1] Mask() -> Quantize")
+
+
+def test_zeros_in_biases_and_statistics_are_not_sparsity():
+    norm = nn.BatchNorm1d(4)
+    assert fr.summary(norm, fr.init(norm, {}), {}).total.sparsity == 0

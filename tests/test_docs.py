@@ -28,5 +28,4 @@ def test_the_blocks_of_a_page_run(page, tmp_path, monkeypatch):
 
 def test_the_readme_links_every_page():
     readme = PAGES[0].read_text("utf-8")
-    pages = [page.name for page in PAGES[1:] if page.name != "index.md"]
-    assert [name for name in pages if f"(docs/{name})" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

@@ -62,9 +62,9 @@ def without_checkpoints(twins: list[Any]) -> None:
         state["gradient_checkpointing"] = False
     for state in states if switched else ():
         # The switch comes with a hook that calls requires_grad_(), which torch.func refuses.
-        state["_forward_hooks"] = OrderedDict(
+        state[private.FORWARD_HOOKS] = OrderedDict(
             (key, hook)
-            for key, hook in state["_forward_hooks"].items()
+            for key, hook in state[private.FORWARD_HOOKS].items()
             if getattr(hook, "__name__", None) != "make_inputs_require_grads"
         )
 

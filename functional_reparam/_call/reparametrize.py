@@ -58,8 +58,8 @@ def reparametrize(
         rows: An integer for each row of the batch. The adapters' trainable tensors are then stacks
             of members, and row i uses member `rows[i]`, or for -1 the base alone.
         lazy: Derive each weight when its layer runs, drop it afterwards, and derive it again in
-            backward. It saves memory and costs time. Random and stateful chains are derived first
-            as usual, and so are all under `torch.func` and `torch.compile`.
+            backward. It saves memory and costs time. Random, stateful and recurrent weights are
+            derived first as usual, and so are all under `torch.func` and `torch.compile`.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base import torch_private as private
 from .._base.product import Operation
@@ -83,13 +83,7 @@ class CallWeights(Derivation):
                 chain, slot, plan.survey.modules[plan.owners[chain.name]]
             )
         start = len(chain.links) - acting
-        if (
-            self._is_lazy
-            and start
-            and slot is not None
-            and slot.kind == PARAMETERS
-            and not is_written
-        ):
+        if self._is_lazy and start and not is_written and self._can_wait(chain.name):
             given, ctx = self.given(chain), self.context(chain)
             if not varies(chain, given, ctx.training, acting):
                 self.values[chain.name] = Unbuilt(chain, given, ctx, start)
@@ -98,6 +92,14 @@ class CallWeights(Derivation):
             self._unbuilt.append(value)
             if operation is not None and acting:
                 self._operations[chain.name] = operation
+
+    def _can_wait(self, name: str) -> bool:
+        """Whether a tensor is built when it is read. A recurrent layer lists its own up front."""
+        survey = self.plan.survey
+        if name not in survey.slots or survey.slots[name].kind != PARAMETERS:
+            return False
+        layers = [survey.modules[site[0]] for site in survey.slots[name].sites.values()]
+        return not any(isinstance(layer, nn.RNNBase) for layer in layers)
 
     def _by_row(self, chain: Chain, acting: int) -> Tensor | Unbuilt:
         assert self._rows is not None

@@ -19,31 +19,32 @@ def in_starting_order(plan: Plan) -> list[Chain]:
         key: c for c in list(plan.ordered.values())[::-1] for key in c.declared if key != c.name
     }
     done: dict[str, Chain] = {}
-
-    def maker(key: str) -> Chain | None:
-        while key in makers:
-            key = makers[key].name
-        return plan.chains.get(key)
-
-    def sources(chain: Chain) -> list[str]:
-        nested = [each for key, each in chain.upstream.items() if key not in chain.sources]
-        return [*chain.sources, *(key for each in nested for key in sources(each))]
-
-    def visit(chain: Chain, path: list[str]) -> None:
-        if chain.name in path:
-            raise ValueError(
-                f"{listing(path)} each start from a tensor that the next one owns, so none can be "
-                "initialised first. Let the transforms of one of them own both."
-            )
-        if chain.name not in done:
-            for other in filter(None, map(maker, sources(chain))):
-                visit(other, [*path, chain.name])
-            done[chain.name] = chain
-
     for name in plan.survey.slots:
         if name in plan.chains:
-            visit(plan.chains[name], [])
+            _visit(plan.chains[name], plan, makers, done, [])
     return list(done.values())
+
+
+def _visit(
+    chain: Chain, plan: Plan, makers: dict[str, Chain], done: dict[str, Chain], path: list[str]
+) -> None:
+    if chain.name in path:
+        raise ValueError(
+            f"{listing(path)} each start from a tensor that the next one owns, so none can be "
+            "initialised first. Let the transforms of one of them own both."
+        )
+    if chain.name not in done:
+        for key in _sources(chain):
+            while key in makers:
+                key = makers[key].name
+            if key in plan.chains:
+                _visit(plan.chains[key], plan, makers, done, [*path, chain.name])
+        done[chain.name] = chain
+
+
+def _sources(chain: Chain) -> list[str]:
+    nested = [each for key, each in chain.upstream.items() if key not in chain.sources]
+    return [*chain.sources, *(key for each in nested for key in _sources(each))]
 
 
 def start(

@@ -16,7 +16,7 @@ from ..transforms import Quantize
 from ._bits import pack_bits, packed_length, unpack_bits
 
 # So many entries are unpacked at a time on a CPU, where they then stay in the cache.
-_TILE = 1 << 18
+_TILE = 1 << 20
 
 
 @dataclass(frozen=True)

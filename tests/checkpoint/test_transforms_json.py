@@ -12,7 +12,15 @@ from torch.distributions import constraints
 
 import functional_reparam as fr
 
-REQUIRED = {"rank": 2, "p": 0.25, "bits": 4, "sparsity": 0.5, "low": 0.5, "high": 2.0}
+REQUIRED = {
+    "rank": 2,
+    "p": 0.25,
+    "bits": 4,
+    "sparsity": 0.5,
+    "low": 0.5,
+    "high": 2.0,
+    "source": "x",
+}
 BUILTINS = [
     cls
     for namespace in (fr, fr.prune, fr.compress)

@@ -93,12 +93,12 @@ def test_a_method_on_the_callable_points_to_the_option():
         fr.reparametrize(nn.Tanh(), {}, {}).forward(X)
 
 
-@pytest.mark.parametrize("link", [fr.LoRA(2), fr.Mask(), fr.WeightNorm()], ids=repr)
+@pytest.mark.parametrize("link", [fr.LoRA(2), fr.Mask(real=True), fr.WeightNorm()], ids=repr)
 def test_opacus_gets_per_sample_gradients(link):
     model = mlp()
     (params, buffers), transforms = start(model, link)
     net = fr.as_module(model, (params, buffers), transforms, frozen_as_parameters=True)
-    opacus.GradSampleModule(net, loss_reduction="sum", strict=False)(X).sin().sum().backward()
+    opacus.GradSampleModule(net, loss_reduction="sum")(X).sin().sum().backward()
 
     def loss(params, x):
         return fr.reparametrize(model, (params, buffers), transforms)(x).sin().sum()

@@ -1,10 +1,12 @@
 """Normalisation from plain operators, with the signatures of torch's fused kernels.
 
 The fused kernels are right to first order. Their second derivatives are wrong in forward mode and
-under `vmap`, because they treat the saved mean and deviation as constants.
+when a backward pass runs under `vmap`, because they treat the saved mean and deviation as
+constants.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +21,10 @@ from .._base.tensors import tensors_in, widen
 def _normalised(
     x: Tensor, dims: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
-    centred = widen(x)
-    centred = centred - centred.mean(dims, keepdim=True)
-    scale = ((centred * centred).mean(dims, keepdim=True) + eps).rsqrt()
+    # Written so that signs and divisions, and their derivatives, act on the small tensors.
+    wide, share = widen(x), 1 / max(math.prod([x.shape[dim] for dim in dims]), 1)
+    centred = wide + wide.sum(dims, keepdim=True) * -share
+    scale = ((centred * centred).sum(dims, keepdim=True) * share + eps).rsqrt()
     if weight is not None and dims[0] >= 0:  # One number a channel, so it costs no pass.
         scale, weight = scale * weight, None
     output = centred * scale if weight is None else centred * scale * weight
@@ -75,7 +78,9 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 def _beyond_first_order(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) -> Any:
     def chosen(*args: Any, **kwargs: Any) -> Tensor:
-        is_right = private.at_most_first_order(tensors_in((args, kwargs)))
+        # Under vmap alone, ordinary autograd records the fused kernel, and has its derivatives.
+        only_batched = set(private.torch_func_stack()) == {"Vmap"} and not private.in_forward_mode()
+        is_right = only_batched or private.at_most_first_order(tensors_in((args, kwargs)))
         return (fused if is_right else plain)(*args, **kwargs)
 
     return chosen

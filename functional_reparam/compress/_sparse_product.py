@@ -18,6 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._base.torch_private import is_plain_autograd, versions
 
 _PATTERNS = WeakIdKeyDictionary()
+# Up to so many rows, torch's sparse product is faster than `embedding_bag`.
+_FEW = 32
 
 
 def _places(columns: Tensor, offsets: Tensor, width: int) -> Tensor:
@@ -115,6 +117,8 @@ class _Product(torch.autograd.Function):
         ctx.pattern = pattern
         if len(input) == 1:
             return torch.mv(pattern.csr(values), input[0]).unsqueeze(0).detach()
+        if len(input) <= _FEW:
+            return (pattern.csr(values) @ input.mT.contiguous()).mT.contiguous().detach()
         if pattern.pays(len(input)):
             return _bags(input, values, columns, pattern.offsets)
         return functional.linear(input, pattern.dense(values))

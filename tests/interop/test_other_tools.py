@@ -97,6 +97,7 @@ def test_a_method_on_the_callable_points_to_the_option():
 def test_opacus_gets_per_sample_gradients(link):
     model = mlp()
     (params, buffers), transforms = start(model, link)
+    buffers = {key: value.float() for key, value in buffers.items()}
     net = fr.as_module(model, (params, buffers), transforms, frozen_as_parameters=True)
     opacus.GradSampleModule(net, loss_reduction="sum")(X).sin().sum().backward()
 

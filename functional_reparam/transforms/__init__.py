@@ -10,6 +10,7 @@ from ._low_rank import LowRank
 from ._mask import Dropout, Mask
 from ._norms import Sphere, WeightNorm
 from ._orthogonal import Orthogonal
+from ._patches import Shift, TrainableTokens
 from ._quantize import Quantize
 from ._singular_values import BoundedSingularValues, FixedRank
 from ._spectral_norm import SpectralNorm
@@ -33,10 +34,12 @@ __all__ = [
     "PositiveDefinite",
     "PositiveSemidefinite",
     "Quantize",
+    "Shift",
     "Skew",
     "SpectralNorm",
     "Sphere",
     "Symmetric",
+    "TrainableTokens",
     "Triangular",
     "VeRA",
     "WeightNorm",

@@ -20,6 +20,7 @@ REQUIRED = {
     "low": 0.5,
     "high": 2.0,
     "source": "x",
+    "indices": [3, 1],
 }
 BUILTINS = [
     cls

@@ -50,6 +50,16 @@ KINDS = {
     "mixtral": (lambda: mixtral("eager"), lambda: lora("q_proj", "gate", "w1", "w2", "w3")),
     "qwen3": (qwen, lambda: lora("gate_proj", "up_proj", "down_proj")),
     "one stack": (qwen, lambda: lora("q_proj", target_parameters=["experts.down_proj"])),
+    "lora_bias": (gpt2, lambda: lora("c_fc", lora_bias=True, bias="all", fan_in_fan_out=True)),
+    "tokens": (llama, lambda: lora("q_proj", trainable_token_indices=[1, 2, 3])),
+    "tied tokens": (
+        gpt2,
+        lambda: lora("c_fc", trainable_token_indices=[3, 1], fan_in_fan_out=True),
+    ),
+    "tokens by layer": (
+        llama,
+        lambda: lora("q_proj", trainable_token_indices={"embed_tokens": [1, 2], "lm_head": [5]}),
+    ),
     "ia3": (
         gpt2,
         lambda: peft.IA3Config(target_modules=["c_attn", "c_fc"], feedforward_modules=["c_fc"]),
@@ -91,6 +101,38 @@ def test_there_and_back(kind, tmp_path):
     if kind in KINDS:
         to_peft(model, originals, transforms, tmp_path / "ours")
         assert_close(logits(loaded_by_peft(model, tmp_path / "ours")), logits(theirs), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tied", [False, True])
+def test_tokens_with_their_saved_embeddings(tied, tmp_path):
+    model, config = llama(tie_word_embeddings=tied), lora("q_proj", trainable_token_indices=[1, 2])
+    theirs = saved(model, config, tmp_path, save_embedding_layers=True)
+    shake([model.get_input_embeddings().weight])
+    assert_close(
+        logits(fr.reparametrize(model, *from_peft(model, tmp_path))), logits(theirs), **CLOSE
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"lora_bias": True}, r"no 'model.layers.0.self_attn.q_proj.bias'"),
+        ({"trainable_token_indices": {"lm_head": [1]}}, "is tied to"),
+    ],
+)
+def test_patches_that_no_link_equals_are_refused(options, cause, tmp_path):
+    model = llama(tie_word_embeddings=True)
+    saved(model, lora("q_proj", **options), tmp_path)
+    with pytest.raises(ValueError, match=cause):
+        from_peft(model, tmp_path)
+
+
+def test_a_shift_that_is_not_pefts_is_not_written(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4)).requires_grad_(False)
+    transforms = {"0.weight": fr.LoRA(2, 4), "0.bias": fr.Shift(1.0)}
+    with pytest.raises(ValueError, match="each by its LoRA's scaling"):
+        to_peft(model, fr.init(model, transforms), transforms, tmp_path)
 
 
 def test_pissa_starts_where_pefts_does():

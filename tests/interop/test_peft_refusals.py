@@ -94,9 +94,7 @@ def test_every_option_of_peft_has_been_judged():
     [
         ("peft_type", "LOHA"),
         ("peft_type", None),
-        ("lora_bias", True),
         ("layer_replication", [[0, 1]]),
-        ("trainable_token_indices", [0]),
         ("alora_invocation_tokens", [0]),
         ("use_qalora", True),
         ("init_lora_weights", "corda"),

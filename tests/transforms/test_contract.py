@@ -36,6 +36,8 @@ ROTATION = with_singular_values(3, 3, [1, 1, 1])
 
 RANDOM_OR_ADAPTERS = [
     case(fr.Gaussian(), WIDE, None, ROWS, dtypes=REAL),
+    case(fr.Shift(0.5), WIDE, None, ROWS),
+    case(fr.TrainableTokens([2, 0]), CONV, None, randn(3, 2, 2)),
     case(fr.VeRA(2, dropout=0.1), WIDE, None, ROWS),
     case(fr.LoRA(2, init="pissa"), WIDE, None, ROWS, dtypes=REAL[:2]),
     case(fr.prune.HardConcrete(fr.prune.Channel(), initial=0.5), CONV, dtypes=REAL),

@@ -22,9 +22,8 @@ HEADS_OF_TASK: dict[str | None, tuple[str, ...]] = {
 MERGE_IN_PEFT = "Merge the adapter into its model with peft's merge_and_unload() instead."
 
 _NOT_IMPLEMENTED = (
-    "alora_invocation_tokens arrow_config enable_lora kasa_config layer_replication lora_bias "
-    "megatron_config monteclora_config trainable_token_indices use_bdlora "
-    "use_qalora velora_config"
+    "alora_invocation_tokens arrow_config enable_lora kasa_config layer_replication "
+    "megatron_config monteclora_config use_bdlora use_qalora velora_config"
 )
 # Records, and the settings of initialisers and of what is refused above.
 _WITHOUT_EFFECT = (
@@ -97,6 +96,12 @@ class Config:
     feedforward_modules: str | list[str] | None = _option(
         None, _is_selection, "a list of names or a regular expression"
     )
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = _option(
+        None,
+        lambda v: all(_is_list_of(int, x) for x in (v.values() if isinstance(v, dict) else [v])),
+        "a list of indices, or a table of such lists",
+    )
+    lora_bias: bool = _flag()
     use_rslora: bool = _flag()
     use_dora: bool = _flag()
     fan_in_fan_out: bool = _flag()

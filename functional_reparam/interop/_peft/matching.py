@@ -12,7 +12,7 @@ from ..._modules.operations import operation_of
 from ..._modules.survey import Survey
 from ..._weights.plan import Plan
 from ...transforms import IA3, DoRA, LoRA, VeRA
-from . import files, parameters, starts
+from . import files, parameters, patches, starts
 from . import layers as peft
 from .config import Config, selects
 from .spelling import fuse_experts, respelled
@@ -34,6 +34,7 @@ class Reader:
         bare: The names of the tensors that are adapted as `target_parameters`.
         paths: The adapted layers.
         stems: For each adapted tensor, the start of its keys in the file.
+        patches: The links that shift a bias or train tokens.
     """
 
     def __init__(self, survey: Survey, config: Config, tensors: Tensors, file: str) -> None:
@@ -41,6 +42,7 @@ class Reader:
         self.layers = peft.layers_of(survey)
         self.left = respelled(tensors, self.layers, file)
         self.notes: list[str] = []
+        self.patches: dict[str, Transform] = {}
         if any(type(layer).__module__.startswith("peft.") for layer in self.layers.values()):
             raise ValueError(
                 "The module already holds peft's layers. Pass the plain base model, which a "
@@ -142,7 +144,10 @@ class Reader:
                 found = self.fused[name]["lora_A"].shape[1]
                 rank, alpha = found, alpha * found / rank
             transforms[name] = LoRA(rank, alpha, rank_stabilized=config.use_rslora, layout=layout)
-        return transforms
+        self.patches = patches.shifts(self.survey, transforms) if config.lora_bias else {}
+        if config.trainable_token_indices:
+            self.patches |= patches.tokens(self.survey, config, self.left)
+        return transforms | self.patches
 
     def _of_layer(self, path: str, name: str, stem: str) -> dict[str, Transform]:
         config = self.config
@@ -190,10 +195,13 @@ class Reader:
         for name, chain in plan.chains.items():
             layer, given = self.survey.modules[plan.owners[name]], plan.given[name]
             for field, key in chain.links[0].keys.items():
-                if key in found or given not in (*self.stems, *self.fused):
+                if key in found or given not in (*self.stems, *self.fused, *self.patches):
                     continue
                 ours = tuple(started[key].shape)
-                if given in self.fused:
+                if given in self.patches:
+                    theirs = patches.file_key(given, self.patches[given])
+                    found[key] = self._take(theirs, ours, _OTHER_MODEL)
+                elif given in self.fused:
                     self.left[key] = self.fused[given][field]
                     found[key] = self._take(key, ours, hint)
                 elif given in self.bare:

@@ -32,6 +32,7 @@ def respelled(tensors: Tensors, layers: dict[str, nn.Module], file: str) -> Tens
         elif _SAVED_WHOLE.search(key):
             plain = _SAVED_WHOLE.sub(".", key)
             key = key if plain in tensors else plain
+        key = key.replace(".token_adapter.base_layer.", ".")
         for renaming in renamings:
             if not _fits(key, layers):
                 key = renaming.rename_source_key(key)[0]

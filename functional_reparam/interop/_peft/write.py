@@ -16,14 +16,16 @@ from ..._modules.layers import CONVOLUTIONS, layout_of
 from ..._weights.chain import Chain
 from ..._weights.plan import Plan, bind
 from ..._weights.reach import reproduces
-from ...transforms import IA3, DoRA, LoRA, VeRA
-from . import files, parameters
+from ...transforms import IA3, DoRA, LoRA, Shift, TrainableTokens, VeRA
+from . import files, parameters, patches
 from . import layers as peft
 from .config import HEADS_OF_TASK
 from .describing import describe
 from .trained import changed_tensors, save_trained
 
+_PATCHES = (Shift, TrainableTokens)
 _OF_ALL = "peft_type modules_to_save target_modules task_type peft_version"
+_IF_SET = "init_lora_weights target_parameters lora_bias trainable_token_indices"
 _WRITTEN = {
     "LORA": "r lora_alpha lora_dropout use_rslora use_dora rank_pattern alpha_pattern bias",
     "IA3": "feedforward_modules",
@@ -79,7 +81,7 @@ def to_peft(
         if tensor.is_meta:
             raise ValueError(f"originals[{key!r}] is on the meta device, with no values to save.")
     layers = peft.layers_of(plan.survey)
-    found = _adapters(plan)
+    found, patched = _adapters(plan)
     bare = _bare_tensors(plan, layers, found)
     adapters, notes = _adapters_by_path(
         plan, layers, {n: a for n, a in found.items() if n not in bare}
@@ -91,6 +93,11 @@ def to_peft(
     saved = _adapter_tensors(plan, tensors, stems, bare)
     config = describe(adapters, {name: found[name] for name in bare}, layers)
     config = dataclasses.replace(config, task_type=task_type)
+    if patched:
+        config = patches.described(plan.survey, config, found, patched)
+    for name, link in patched.items():
+        [tensor] = plan.chains[plan.survey.aliases[name].name].links[0].own(tensors).values()
+        saved[patches.file_key(name, link)] = tensor
     changed = changed_tensors(plan, originals, tensors)
     if any(slot.tensor.is_meta for slot in plan.survey.slots.values()):
         notes.append(
@@ -109,9 +116,7 @@ def to_peft(
 
     name_or_path = base_model or getattr(module, "name_or_path", None)
     written = f"{_OF_ALL} {_WRITTEN[config.peft_type]}".split()
-    written += [
-        name for name in ("init_lora_weights", "target_parameters") if getattr(config, name)
-    ]
+    written += [name for name in _IF_SET.split() if getattr(config, name)]
     options: dict[str, Any] = {name: getattr(config, name) for name in written} | {
         "base_model_name_or_path": str(name_or_path) if name_or_path else None,
         "fan_in_fan_out": peft.is_transposed([layers[path] for path in adapters]),
@@ -122,11 +127,12 @@ def to_peft(
     files.write(folder, options, {key: fresh(t.cpu()).contiguous() for key, t in saved.items()})
 
 
-def _adapters(plan: Plan) -> dict[str, Any]:
-    """The one link of each adapted weight."""
+def _adapters(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The one link of each adapted weight, and that of each patched tensor."""
     if plan.nested:
         raise ValueError(f"peft cannot express a chain on {listing(plan.nested)}. Fold it first.")
     found = {plan.given[name]: _adapter(plan, name) for name, c in plan.chains.items() if c.links}
+    patched = {name: found.pop(name) for name in list(found) if type(found[name]) in _PATCHES}
     if not found:
         raise ValueError("transforms has no LoRA or the like, so there is no adapter to save.")
     kinds = sorted({type(adapter).__name__ for adapter in found.values()}, reverse=True)
@@ -144,7 +150,7 @@ def _adapters(plan: Plan) -> dict[str, Any]:
                     "fr.IA3(share=...)."
                 )
             del found[bias]
-    return found
+    return found, patched
 
 
 def _bare_tensors(plan: Plan, layers: dict[str, nn.Module], found: dict[str, Any]) -> list[str]:
@@ -226,7 +232,7 @@ def _adapters_by_path(
 def _adapter(plan: Plan, name: str) -> Any:
     chain = plan.chains[name]
     adapter = chain.links[0].transform
-    if len(chain.links) > 1 or type(adapter) not in (LoRA, DoRA, IA3, VeRA):
+    if len(chain.links) > 1 or type(adapter) not in (LoRA, DoRA, IA3, VeRA, *_PATCHES):
         raise ValueError(
             f"peft cannot express {chain} on {plan.given[name]!r}: it knows a lone LoRA, DoRA, IA3 "
             "or VeRA. Save the whole model with fr.materialize to keep the outputs, or drop the "

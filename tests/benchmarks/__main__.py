@@ -28,11 +28,29 @@ def row(name, peer, build, device, seconds):
     torch.manual_seed(0)
     sides = [side for side in build(device) if side is not None]
     ours, theirs, *floor = times(sides, device, seconds)
-    _, text = ratio(ours, theirs)
+    time, text = ratio(ours, theirs)
     memory = peak_bytes(sides[0], device) / peak_bytes(sides[1], device)
     least = f"{ratio(floor[0], theirs)[0]:.2f}" if floor else ""
     milliseconds = f"{1e3 * statistics.median(theirs):,.1f}"
     line(name, peer, text, least, f"{memory:.2f}", milliseconds)
+    return time, memory
+
+
+def plot(results, file):
+    import matplotlib.pyplot as plt
+
+    figure, panels = plt.subplots(1, 2, sharey=True, figsize=(10, 1 + len(results) / 4))
+    for column, title in enumerate(["time", "peak memory"]):
+        panel, ratios = panels[column], [result[column] for result in results.values()]
+        colours = ["tab:blue" if each <= 1 else "tab:orange" for each in ratios]
+        panel.barh(list(results), [each - 1 for each in ratios], left=1, color=colours)
+        panel.axvline(1, color="black", linewidth=1)
+        panel.set(xscale="log", xlabel=f"{title}, as a ratio to the peer")
+        ticks = [0.125, 0.25, 0.5, 1, 2, 4, 8]
+        panel.set_xticks(ticks, map(str, ticks))
+        panel.minorticks_off()
+    panels[0].invert_yaxis()
+    figure.savefig(file, dpi=100, bbox_inches="tight")
 
 
 def pruning_row():
@@ -68,6 +86,7 @@ def main():
     parser.add_argument("words", nargs="*", help="run only the rows that contain one of these")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--seconds", type=float, default=10, help="time spent on each row")
+    parser.add_argument("--plot", help="an image file to draw the ratios in")
     options = parser.parse_args()
     torch.set_num_threads(1)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The memory profiler logs each start and stop.
@@ -77,9 +96,12 @@ def main():
 
     print(f"torch {torch.__version__} on {options.device}, one thread")
     header("work", "peer", "time (quartiles)", "floor", "peak memory", "peer's ms")
+    results = {}
     for name, (peer, build) in (workloads.rows() | unbuilt.rows() | meta_learning.rows()).items():
         if wanted(name):
-            row(name, peer, build, options.device, options.seconds)
+            results[name] = row(name, peer, build, options.device, options.seconds)
+    if options.plot:
+        plot(results, options.plot)
     if wanted(PRUNING) and options.device.type == "cpu" and sys.platform == "linux":
         pruning_row()
     if wanted("overhead"):

@@ -22,9 +22,9 @@ def _normalised(
     x: Tensor, dims: list[int], weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     # Written so that signs and divisions, and their derivatives, act on the small tensors.
-    wide, share = widen(x), 1 / max(math.prod([x.shape[dim] for dim in dims]), 1)
-    centred = wide + wide.sum(dims, keepdim=True) * -share
-    scale = ((centred * centred).sum(dims, keepdim=True) * share + eps).rsqrt()
+    wide, count = widen(x), math.prod([x.shape[dim] for dim in dims])
+    centred = wide + wide.sum(dims, keepdim=True) / -count
+    scale = ((centred * centred).sum(dims, keepdim=True) / count + eps).rsqrt()
     if weight is not None and dims[0] >= 0:  # One number a channel, so it costs no pass.
         scale, weight = scale * weight, None
     output = centred * scale if weight is None else centred * scale * weight

@@ -83,7 +83,9 @@ class Site:
     def varies(self, reader: nn.Module) -> bool:
         if self.weight.varies[1 if self.training(reader) else 0]:
             return True
-        return bool(self.sources) and any([site.varies(m) for m, site in self.upstream(reader)])  # noqa: C419
+        if not self.sources:
+            return False
+        return any([site.varies(m) for m, site in self.upstream(reader)])  # noqa: C419
 
     def is_unique(self, reader: nn.Module) -> bool:
         """Whether deriving the weight a second time may not give what the first has become."""

@@ -62,6 +62,8 @@ def test_the_other_ways_to_run_have_the_same_hessian(way):
 
     second = hessian(loss)
     if way == "compiled":
+        if torch.__version__ < "2.13":
+            pytest.skip("dynamo cannot trace hessian")
         second = torch.compile(second, backend="eager", fullgraph=True)
     found = second(fr.apply(torch.clone, {k: v.detach() for k, v in case.params.items()}))
     assert_close(found["0.bias"]["1.weight"], found["1.weight"]["0.bias"].T)

@@ -6,12 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, distributions, nn
 
 from ..._base.errors import describe
 from ..._base.layout import Layout
 from ..._base.protocol import Context, Field, Role, Tensors, Transform
-from ..._base.torch_private import BUFFERS, PARAMETERS, constant_while_tracing
+from ..._base.torch_private import (
+    BEFORE_2_13,
+    BUFFERS,
+    PARAMETERS,
+    break_graph,
+    constant_while_tracing,
+)
 from ..._modules.survey import Survey
 from ..._replica.replica import Replica
 from .distributions import from_distributions
@@ -156,6 +163,8 @@ class ModuleTransform(Transform):
 
     def step(self, x: Any, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         """Return the weight and all buffers; the caller finds out which of them changed."""
+        if BEFORE_2_13 and torch.compiler.is_dynamo_compiling():
+            break_graph("Compiling a transform that is a module needs torch 2.13 or later.")
         slots = Survey(self.module).slots
         buffers = [name for name in own if name not in slots or slots[name].kind == BUFFERS]
         twin = self._replica(own | {name: own[name].clone() for name in buffers}, ctx)

@@ -1,6 +1,7 @@
 """From a published language model to a small file: shrink, quantize, pack, recover, save, load."""
 
 import argparse
+import os
 import pydoc_data.topics
 import tempfile
 import time
@@ -17,9 +18,10 @@ parser.add_argument("--quick", action="store_true", help="a tiny random model, w
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--text", type=Path, help="a text file; by default Python's own help topics")
 parser.add_argument("--steps", type=int, default=60, help="of recovery")
-parser.add_argument("--out", type=Path, default="smollm.safetensors", help="where the model goes")
+parser.add_argument("--out", type=Path, default="smollm", help="the folder for the result")
 args = parser.parse_args()
 
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The memory profiler logs each start and stop.
 torch.manual_seed(0)
 topics = pydoc_data.topics.topics
 text = " ".join((args.text.read_text("utf-8") if args.text else " ".join(topics.values())).split())
@@ -80,9 +82,8 @@ report("shrunk", model, fr.init(model, {}, copy=False), {})
 
 # The blocks get 4 bits with calibration, and the embedding, which is also the head, 8 without.
 blocks = fr.select(model, "*_proj.weight")
-transforms = dict.fromkeys(blocks, fr.Quantize(4, affine=True, per=64)) | {
-    "lm_head.weight": fr.Quantize(8)
-}
+transforms = dict.fromkeys(blocks, fr.Quantize(4, affine=True, per=64))
+transforms["lm_head.weight"] = fr.Quantize(8)
 originals = fr.init(model, transforms, copy=False)
 originals, transforms = fr.compress.one_shot(model, originals, transforms, calibration, only=blocks)
 model = fr.skeleton(model)
@@ -91,13 +92,10 @@ report("quantized", model, originals, transforms)
 originals, transforms = fr.compress.pack(model, originals, transforms)
 report("packed", model, originals, transforms)
 
-originals, transforms = fr.add_transforms(
-    model, originals, transforms, dict.fromkeys(blocks, fr.LoRA(8, 16))
-)
-net, optimizer = (
-    fr.reparametrize(model, originals, transforms),
-    torch.optim.AdamW(originals[0].values(), 1e-3),
-)
+adapters = dict.fromkeys(blocks, fr.LoRA(8, 16))
+originals, transforms = fr.add_transforms(model, originals, transforms, adapters)
+net = fr.reparametrize(model, originals, transforms)
+optimizer = torch.optim.AdamW(originals[0].values(), 1e-3)
 for _ in trange(args.steps, desc="Recovering", leave=False):
     x = training[torch.randint(len(training), ())]
     optimizer.zero_grad()
@@ -105,10 +103,9 @@ for _ in trange(args.steps, desc="Recovering", leave=False):
     optimizer.step()
 report("recovered", model, originals, transforms)
 
-fr.save(args.out, originals, transforms)
-model.config.save_pretrained(args.out.parent)
+model.config.save_pretrained(args.out)
+fr.save(args.out / "packed.safetensors", originals, transforms)
+config = transformers.AutoConfig.from_pretrained(args.out)
 with torch.device("meta"):  # Loading needs the file and the config, and no dense weights.
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.from_pretrained(args.out.parent)
-    )
-report("loaded", model.eval(), *fr.load(args.out))
+    model = transformers.AutoModelForCausalLM.from_config(config)
+report("loaded", model.eval(), *fr.load(args.out / "packed.safetensors"))

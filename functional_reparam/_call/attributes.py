@@ -53,9 +53,8 @@ class Attributes:
         entry = method.rpartition(".")[2] if method and not index else "forward"
         read, updated = _usage(type(twin), entry)  # type: ignore[arg-type]
         state = vars(twin)
-        buffers = {path + name for name in state[NON_PERSISTENT] & state[BUFFERS].keys()} & set(
-            changed
-        )
+        unsaved = state[NON_PERSISTENT] & state[BUFFERS].keys()
+        buffers = {path + name for name in unsaved}.intersection(changed)
         is_cache = bool(buffers) or any(
             "cache" in n.lower() and type(state[n]) is not list for n in names
         )

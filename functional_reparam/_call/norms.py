@@ -71,9 +71,8 @@ def _by_channel(
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     others = [each for each in range(v.ndim) if each != dim]  # -1 means the whole tensor.
     squares = widen(v) * widen(v)
-    return (v * (g * (squares.sum(others, keepdim=True) if others else squares).rsqrt())).to(
-        v.dtype
-    )
+    total = squares.sum(others, keepdim=True) if others else squares
+    return (v * (g * total.rsqrt())).to(v.dtype)
 
 
 def _beyond_first_order(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) -> Any:

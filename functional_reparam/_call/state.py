@@ -32,9 +32,8 @@ class CallState:
         self.values = cast(Tensors, weights.values)  # All that the forward may write is built.
         self.copies = {name: _writable(self.values[name], arguments) for name in writes.parameters}
         self.carried: Tensors = {}
-        self._statistics: dict[
-            str, None
-        ] = {}  # Those that only their layer writes. It copies them.
+        # The buffers that only their norm layer writes, which copies them itself.
+        self._statistics: dict[str, None] = {}
         self._certain: set[str] = set()
         for name, slot in self.survey.slots.items():
             if slot.kind != BUFFERS:

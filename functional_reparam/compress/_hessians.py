@@ -205,9 +205,8 @@ class _Products(Watcher):
             -1, *[1] * (len(shape) - 1 - layout.in_dim)
         )
         device = use.tensor.device
-        return use.view(members.to(device).expand(shape)).cpu(), use.view(
-            inputs.to(device).expand(shape)
-        ).cpu()
+        members, inputs = (use.view(t.to(device).expand(shape)).cpu() for t in (members, inputs))
+        return members, inputs
 
     def _tokens(self, x: Tensor) -> Tensor:
         """The rows that are not padding. One that fits two sequences must be padding in both."""

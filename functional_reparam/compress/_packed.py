@@ -123,9 +123,8 @@ class Packed(Transform):
         size = inputs if self.per == "channel" else min(self.per, inputs)
         height = max(_TILE // inputs, 1) if codes.is_cpu else len(codes)
         for start in range(0, len(codes), height):
-            yield self._values(codes, own, size, slice(start, start + height)).flatten(1)[
-                :, :inputs
-            ]
+            tile = self._values(codes, own, size, slice(start, start + height))
+            yield tile.flatten(1)[:, :inputs]
 
 
 class _Unpacking(torch.autograd.Function):

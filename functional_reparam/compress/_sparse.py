@@ -13,6 +13,8 @@ from .._base.rows import from_rows, rows_shape, to_rows
 from .._base.torch_private import is_plain_autograd
 from ._sparse_product import dense_of, sparse_linear
 
+_PRECISE = (torch.float32, torch.float64)
+
 
 @dataclass(frozen=True)
 class Sparse(Transform):
@@ -69,25 +71,16 @@ class Sparse(Transform):
         self, x: Product, own: Tensors, ctx: Context, input: Tensor, bias: Tensor | None
     ) -> Tensor:
         stored: Any = x.build()
-        is_plain = is_plain_autograd(
-            input, *stored, *own.values()
-        ) and not torch.is_autocast_enabled("cpu")
-        is_precise = input.dtype == stored[0].dtype and input.dtype in (
-            torch.float32,
-            torch.float64,
+        shape, values = rows_shape(ctx.shape, ctx.layout), stored[0]
+        is_plain = type(x.layer) is Operation and is_plain_autograd(input, values, *own.values())
+        is_precise = input.dtype == values.dtype in _PRECISE and not torch.is_autocast_enabled(
+            "cpu"
         )
-        shape = rows_shape(ctx.shape, ctx.layout)
-        if not (
-            type(x.layer) is Operation
-            and is_plain
-            and is_precise
-            and input.numel()
-            and input.shape[-1] == shape[1]
-        ):
+        if not (is_plain and is_precise and input.numel() and input.shape[-1] == shape[1]):
             return x.layer(input, self.forward(stored, own, ctx), bias)
-        _require_alike(stored[0], own, ctx)
+        _require_alike(values, own, ctx)
         rows = sparse_linear(
-            input.reshape(-1, shape[1]), stored[0], own["columns"], own["offsets"], shape
+            input.reshape(-1, shape[1]), values, own["columns"], own["offsets"], shape
         )
         output = rows.reshape(*input.shape[:-1], shape[0])
         return output if bias is None else output + bias

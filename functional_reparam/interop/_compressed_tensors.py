@@ -102,9 +102,8 @@ def _stored(plan: Plan, name: str, link: Packed, tensors: Tensors) -> Tensors:
         "weight_shape": torch.tensor(chain.shape),
     }
     if link.affine and link.per == "tensor":
-        found["weight_zero_point"] = (own["zero_point"].int() - (1 << link.bits - 1)).to(
-            torch.int8
-        )[0]
+        signed = own["zero_point"].int() - (1 << link.bits - 1)
+        found["weight_zero_point"] = signed.to(torch.int8)[0]
     elif link.affine:
         found["weight_zero_point"] = _words(own["zero_point"].mT, link.bits).mT.contiguous()
     return found

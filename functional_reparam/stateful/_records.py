@@ -39,9 +39,8 @@ def _site_record(site: Site) -> Record:
 
 
 def from_record(record: Record) -> Part:
-    token = record[
-        "tree"
-    ]  # One list for the whole tree, in which its first module leaves the Calls.
+    # One list for the whole tree, in which its first module leaves the Calls.
+    token = record["tree"]
     if not token:
         token.append(Calls())
     sites = {attribute: _site(each) for attribute, each in record["sites"].items()}

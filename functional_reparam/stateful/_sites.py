@@ -45,9 +45,8 @@ class Weight:
         self, given: Tensors, training: bool, memo: Memo | None = None
     ) -> tuple[Value, Tensors]:
         """The weight and its next state. Nothing is stored."""
-        if (
-            self.state
-        ):  # Autograd may save the state, and the stored one is about to be overwritten.
+        # Autograd may save the state, and the stored one is about to be overwritten.
+        if self.state:
             given = given | {key: given[key].clone() for key in self.state}
         ctx = self.chain.context(training, None, memo)
         value, updates = derive_weight(self.chain, given, ctx, self.acting)
@@ -143,9 +142,8 @@ class Site:
                 old.copy_(new.detach())
             else:
                 store, attribute = self.stores[key]
-                getattr(reader if store is None else store, BUFFERS)[attribute] = (
-                    new.detach().clone()
-                )
+                buffers = getattr(reader if store is None else store, BUFFERS)
+                buffers[attribute] = new.detach().clone()
         return value
 
 

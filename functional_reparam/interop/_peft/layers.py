@@ -94,9 +94,8 @@ def check_target(
     for name in () if keeps_tie else adapted_weights(path, layer):
         refuse_tied(survey.find(name, "The adapter"), name)
     # peft multiplies its update by an embedding's embed_scale, as the layer does its weight.
-    if type(layer).forward is not getattr(stock, "forward", None) and not hasattr(
-        layer, "embed_scale"
-    ):
+    is_scaled = hasattr(layer, "embed_scale")
+    if type(layer).forward is not getattr(stock, "forward", None) and not is_scaled:
         return [
             f"{type(layer).__name__} has a forward of its own. peft adds to its output and we add "
             "to its weight, which agree only if that forward does what its base class's does."

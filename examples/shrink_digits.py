@@ -87,5 +87,7 @@ for share in SHARES:
 for name, points in curves.items():
     plt.semilogx(*zip(*points, strict=True), marker="o", label=name)
 plt.gca().set(xlabel="measured milliseconds for 600 images", ylabel="test accuracy, %")
+plt.minorticks_off()
+plt.xticks([1, 3, 10, 30, 100], [1, 3, 10, 30, 100])
 plt.legend()
 plt.savefig(args.plot, dpi=90, bbox_inches="tight")

@@ -12,7 +12,7 @@ from torch import func
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
-STEP = 5e-5
+STEP = 2e-5
 PARTS = {"params": (0,), "inputs": (1,), "both": (0, 1)}
 
 

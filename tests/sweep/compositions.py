@@ -12,7 +12,7 @@ from torch import func
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
-STEP = 2e-5
+STEP = 1e-4
 PARTS = {"params": (0,), "inputs": (1,), "both": (0, 1)}
 
 
@@ -62,7 +62,12 @@ def jacfwd(f, point, direction):
 
 
 def difference(f, point, direction):
-    return (f(moved(point, direction, STEP)) - f(moved(point, direction, -STEP))) / (2 * STEP)
+    """Of fourth order. With two points, no step is both fine enough and clear of rounding."""
+    near, far = (
+        f(moved(point, direction, size)) - f(moved(point, direction, -size))
+        for size in (STEP, 2 * STEP)
+    )
+    return (8 * near - far) / (12 * STEP)
 
 
 def vmap(f, point, direction):

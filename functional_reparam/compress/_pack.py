@@ -113,11 +113,11 @@ def _packed(chain: Chain, stop: int, tensors: Tensors) -> tuple[Transform, Tenso
 
         def codes(x: Tensor, own: Tensors, ctx: Context) -> tuple[Any, Tensors]:
             levels, scale, zero = grid._levels(x, own, ctx)
-            return first.stored(levels * grid._split(own["kept"], ctx), scale, zero, x.dtype)  # type: ignore[no-any-return]
+            return first._stored(levels * grid._split(own["kept"], ctx), scale, zero, x.dtype)  # type: ignore[no-any-return]
 
         own = links[position].own(tensors) | {"kept": kept}
         x, own = stacked_results(first, codes, chain.weight(tensors, position), own, ctx)
     else:
-        x, own = first.stored(weight, kept, ctx)
+        x, own = first._stored(weight, kept, ctx)
     found = {"codes" if type(grid) is Quantize else "values": x[0]} | own
     return first, {key_of(chain.name, first, field): value for field, value in found.items()}

@@ -44,10 +44,10 @@ class Packed(Transform):
     per: Literal["tensor", "channel"] | int = field(default="channel", kw_only=True)
 
     def __post_init__(self) -> None:
-        self.grid  # noqa: B018  # It checks the options.
+        self._grid  # noqa: B018  # It checks the options.
 
     @property
-    def grid(self) -> Quantize:
+    def _grid(self) -> Quantize:
         """The fake quantization with these options."""
         return Quantize(self.bits, affine=self.affine, per=self.per)
 
@@ -56,7 +56,7 @@ class Packed(Transform):
         return self.per != "tensor"
 
     def fields(self, ctx: Context) -> dict[str, Field]:
-        grid = self.grid
+        grid = self._grid
         grid.fields(ctx)
         channels, groups, size = grid._sizes(ctx)
         fields = {
@@ -67,11 +67,11 @@ class Packed(Transform):
         return fields | ({"zero_point": fields["scale"]} if self.affine else {})
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Any, Tensors]:
-        grid = self.grid
+        grid = self._grid
         grid.right_inverse(weight, {}, ctx)
-        return self.stored(*grid._levels(weight, {}, ctx), weight.dtype)
+        return self._stored(*grid._levels(weight, {}, ctx), weight.dtype)
 
-    def stored(
+    def _stored(
         self, levels: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype
     ) -> tuple[Any, Tensors]:
         """The `(x, own)` for what `Quantize._levels` gives."""
@@ -81,12 +81,12 @@ class Packed(Transform):
         return (pack_bits((levels + zero).flatten(1), self.bits),), own
 
     def forward(self, x: tuple[Tensor], own: Tensors, ctx: Context) -> Tensor:
-        grid = self.grid
+        grid = self._grid
         return grid._join(self._values(x[0], own, grid._sizes(ctx)[2], slice(None)), ctx)
 
-    def codes(self, x: tuple[Tensor], ctx: Context) -> Tensor:
+    def _codes(self, x: tuple[Tensor], ctx: Context) -> Tensor:
         """The codes as whole numbers from zero up, with a row for each channel."""
-        _, groups, size = self.grid._sizes(ctx)
+        _, groups, size = self._grid._sizes(ctx)
         return unpack_bits(x[0], self.bits, groups * size)
 
     def _values(self, codes: Tensor, own: Tensors, size: int, rows: slice) -> Tensor:

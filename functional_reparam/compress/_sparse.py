@@ -49,9 +49,9 @@ class Sparse(Transform):
         }
 
     def init(self, weight: Tensor, ctx: Context) -> tuple[Any, Tensors]:
-        return self.stored(weight, weight != 0, ctx)
+        return self._stored(weight, weight != 0, ctx)
 
-    def stored(self, weight: Tensor, kept: Tensor, ctx: Context) -> tuple[Any, Tensors]:
+    def _stored(self, weight: Tensor, kept: Tensor, ctx: Context) -> tuple[Any, Tensors]:
         """The `(x, own)` that holds these entries."""
         weight, kept = to_rows(weight, ctx.layout), to_rows(kept, ctx.layout)
         offsets = torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0))

@@ -94,7 +94,7 @@ def _stored(plan: Plan, name: str, link: Packed, tensors: Tensors) -> Tensors:
     """The format counts its levels from the middle of the range, and stores them from zero up."""
     chain = plan.chains[name]
     own = chain.links[0].own(tensors)
-    codes = link.codes(chain.input(tensors), chain.context()).reshape(chain.shape)
+    codes = link._codes(chain.input(tensors), chain.context()).reshape(chain.shape)
     scale = own["scale"].flatten() if link.per == "tensor" else own["scale"]
     found = {
         "weight_packed": _words(codes + (not link.affine), link.bits),

@@ -79,7 +79,7 @@ class HardConcrete(Transform):
         is_open = (widen(own["log_alpha"]) - self.temperature * math.log(-_LOW / _HIGH)).sigmoid()
         return is_open.sum() * (x.numel() // max(is_open.numel(), 1))
 
-    def kept(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
+    def _now_kept(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         """The entries whose eval-mode gate is not closed."""
         return self._spread(_stretched(widen(own["log_alpha"])), ctx) > 0
 

@@ -61,7 +61,7 @@ def _learned_masks(chain: Chain, tensors: Tensors) -> list[Tensor]:
                 link.own(chain.given(stored)),
                 chain.context(),
             )
-            masks.append(on_members(link.runs, link.transform.kept, *arguments))
+            masks.append(on_members(link.runs, link.transform._now_kept, *arguments))
     return masks
 
 

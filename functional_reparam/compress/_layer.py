@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from .._base.layout import Layout
 from .._base.protocol import Context, Tensors
 from .._base.rows import from_rows, from_runs, to_rows, to_runs
 from .._base.tensors import widen
 from ..prune import NofM
+from ..prune._radix import prune_together
+from ..prune._ranking import Ranking
 from ..transforms import Quantize
 from . import _solvers as solvers
 
@@ -27,7 +30,7 @@ def pruned(
 ) -> tuple[Tensor, Tensor]:
     """The corrected weight and its mask. `hessian` has one matrix for each group."""
     shape = (ctx.shape[0] // ctx.layout.groups, *ctx.shape[1:])
-    layout = type(ctx.layout)(ctx.layout.out_dim, ctx.layout.in_dim)
+    layout = Layout(ctx.layout.out_dim, ctx.layout.in_dim)
     total = round(amount * weight.numel()) if isinstance(amount, float) else 0
     results = []
     parts = zip(
@@ -45,20 +48,11 @@ def pruned(
                 runs = runs.scatter(1, runs.topk(amount.n).indices, torch.inf)
                 scores = to_rows(from_runs(runs, shape, layout), layout)
                 count = scores.numel() // amount.m * (amount.m - amount.n)
-            return free & _without_lowest(scores, round(progress * count))
+            ranking = Ranking(scores, torch.ones_like(free))
+            return free & prune_together([ranking], round(progress * count))[0]
 
         results.append(solvers.admm(rows, own, choose))
     return _joined([rows for rows, _ in results], ctx), _joined([kept for _, kept in results], ctx)
-
-
-def _without_lowest(scores: Tensor, count: int) -> Tensor:
-    if not count:
-        return torch.ones_like(scores, dtype=torch.bool)
-    flat = scores.flatten()
-    threshold = flat.kthvalue(count).values
-    kept, tied = flat > threshold, (flat == threshold).nonzero()[:, 0]
-    kept[tied[count - int((flat < threshold).sum()) :]] = True
-    return kept.view(scores.shape)
 
 
 def quantized(

@@ -3,6 +3,7 @@
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -164,10 +165,10 @@ def _glu(input: Tensor, dim: int = -1) -> Tensor:
     return value * gate.sigmoid()
 
 
-def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
-    """A mode is off inside a function that it intercepts, so run a copy that calls the stand-in."""
+def attention_with(names: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a copy of torch's multi-head attention, in which these global names are replaced."""
     fused: Any = functional.multi_head_attention_forward
-    scope = fused.__globals__ | {"scaled_dot_product_attention": _attention}
+    scope = fused.__globals__ | names
     return FunctionType(fused.__code__, scope, None, fused.__defaults__)(*args, **kwargs)
 
 
@@ -176,7 +177,10 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = (
     | norms.REPLACEMENTS
     | {
         functional.scaled_dot_product_attention: _attention,
-        functional.multi_head_attention_forward: _multi_head_attention,
+        # A mode is off inside a function that it intercepts.
+        functional.multi_head_attention_forward: partial(
+            attention_with, {"scaled_dot_product_attention": _attention}
+        ),
         private.MASK_IS_LEFT_ALIGNED: lambda *args: False,
         functional.hardsigmoid: _hardsigmoid,
         functional.glu: _glu,

@@ -7,8 +7,8 @@ are watched, and each weight is followed through the views and casts on its way 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
-from types import FunctionType
 from typing import Any, cast
 
 import optree
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from .._base.protocol import Tensors
 from . import recurrent
 from .batches import call
+from .kernels import attention_with
 
 
 def _named(names: str, *spaces: Any) -> frozenset[Any]:
@@ -197,14 +198,10 @@ def _is_lookup(func: Any, args: Any) -> bool:
     return picks and args[0].ndim == 2 and isinstance(index, Tensor) and index.dtype in _INDICES
 
 
-def _attention(*args: Any, **kwargs: Any) -> Any:
-    """A copy of torch's attention that does not hand itself to the mode once more."""
-    whole: Any = functional.multi_head_attention_forward
-    scope = whole.__globals__ | {"has_torch_function": lambda tensors: False}
-    return FunctionType(whole.__code__, scope, None, whole.__defaults__)(*args, **kwargs)
-
-
 # Operations that hide their products, and versions of them that do not.
 _OPENED: dict[Any, Callable[..., Any]] = recurrent.REPLACEMENTS | {
-    functional.multi_head_attention_forward: _attention
+    # This copy does not hand itself to the mode once more.
+    functional.multi_head_attention_forward: partial(
+        attention_with, {"has_torch_function": lambda tensors: False}
+    )
 }

@@ -164,9 +164,14 @@ class Chain:
 
     def weight(self, tensors: Mapping[str, Tensor], stop: int | None = None) -> Tensor:
         """The eval-mode result of the links before `stop`, from the originals."""
-        given = self.given(tensors)
+        return self.build(self.given(tensors), self.context(), stop)[0]
+
+    def build(
+        self, given: Mapping[str, Tensor], ctx: Context, stop: int | None = None
+    ) -> tuple[Tensor, Tensors]:
+        """`derive`, in the weight's own dtype also under autocast."""
         device = given[self.inputs[0]].device.type
-        return without_autocast(device, lambda: self.derive(given, self.context(), stop)[0])
+        return without_autocast(device, lambda: self.derive(given, ctx, stop))
 
     def input(self, given: Mapping[str, Tensor]) -> Any:
         """What the first link is given."""

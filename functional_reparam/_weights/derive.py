@@ -6,7 +6,6 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from .._base.autocast import without_autocast
 from .._base.protocol import Context, Memo, Tensors
 from .._base.tensors import differs
 from .._base.torch_private import has_values
@@ -23,11 +22,7 @@ def derive_weight(
 ) -> tuple[Value, Tensors]:
     """Return a weight and its next state. The last `acting` links are left for its layer to run."""
     stop = len(chain.links) - acting
-    if stop:
-        device = given[chain.inputs[0]].device.type
-        x, state = without_autocast(device, lambda: chain.derive(given, ctx, stop))
-    else:
-        x, state = chain.input(given), {}
+    x, state = chain.build(given, ctx, stop) if stop else (chain.input(given), {})
     return Unbuilt(chain, given, ctx, stop, x) if acting else x, state
 
 

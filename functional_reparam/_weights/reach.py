@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.protocol import Tensors
-from .._base.tensors import differs, is_inexact
+from .._base.tensors import differs, is_inexact, or_one
 from .._base.torch_private import any_in_batch, has_values
 from .chain import Chain
 from .inverse import invert
@@ -37,7 +37,7 @@ def reproduces(result: Tensor, weight: Tensor) -> bool:
     same = (result == weight) | (result.isnan() & weight.isnan())
     error = torch.where(same, 0, (result - weight).abs() - floor).clamp(min=0)
     wide = torch.promote_types(size.dtype, torch.float32)
-    scaled = (t.to(wide) / (size + (size == 0)) for t in (error, weight.abs().nan_to_num(0.0, 0.0)))
+    scaled = (t.to(wide) / or_one(size) for t in (error, weight.abs().nan_to_num(0.0, 0.0)))
     missed, whole = (t.square().sum() for t in scaled)
     is_close = (error.amax() <= size * tolerance) & (missed <= whole * (tolerance / 2) ** 2)
     return not any_in_batch(~is_close)

@@ -15,7 +15,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._base.autocast import without_autocast
 from .._base.protocol import Context, Tensors, Transform
 from .._base.torch_private import versions
 from .chain import Chain
@@ -73,9 +72,7 @@ class _Job:
         }
 
     def derive(self, trained: Tensors) -> Tensor:
-        given = self.fixed | trained
-        device = given[self.chain.inputs[0]].device.type
-        weights, self.state = without_autocast(device, lambda: self.chain.derive(given, self.ctx))
+        weights, self.state = self.chain.build(self.fixed | trained, self.ctx)
         return weights
 
 

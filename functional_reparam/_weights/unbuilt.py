@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._base import torch_private as private
-from .._base.autocast import without_autocast
 from .._base.product import Operation, Product
 from .._base.protocol import Context
 from .acting import composed
@@ -74,11 +73,7 @@ class Unbuilt:
 
     def _lazily(self, stop: int | None) -> Tensor:
         chain, given, ctx = self.chain, self.given, self.ctx
-        device = given[chain.inputs[0]].device.type
-        return leanly(
-            lambda: without_autocast(device, lambda: chain.derive(given, ctx, stop)[0]),
-            {key: given[key] for key in chain.reads},
-        )
+        return leanly(lambda: chain.build(given, ctx, stop)[0], {k: given[k] for k in chain.reads})
 
     def build(self) -> Tensor:
         """Return the weight, or raise if there is none."""

@@ -1,18 +1,12 @@
-"""The derived weights and the module on them, for the scores that need data."""
-
-from collections.abc import Callable
-from typing import Any
+"""The derived weights, for the scores that need data."""
 
 import torch
 from torch import Tensor
 
 from .._base.errors import listing
 from .._base.protocol import Tensors
-from .._call.batches import each, network_on
 from .._weights.derive import derive_all
 from ._targets import Target, Targets, whole
-
-__all__ = ["derived_weights", "each", "network", "unrounded"]
 
 
 def derived_weights(targets: Targets) -> Tensors:
@@ -31,8 +25,3 @@ def derived_weights(targets: Targets) -> Tensors:
 def unrounded(target: Target, weights: Tensors) -> Tensor:
     """The weight whose magnitudes enter a score."""
     return target.weight() if target.is_rounded else weights[target.chain.name]
-
-
-def network(targets: Targets, weights: Tensors, training: bool | None) -> Callable[..., Any]:
-    """The module on these very weights. What it does to its state is dropped."""
-    return network_on(targets.plan, weights, training)

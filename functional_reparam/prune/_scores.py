@@ -13,7 +13,8 @@ from .._base.errors import describe, listing, require_generator
 from .._base.globs import Patterns
 from .._base.protocol import Context, Tensors
 from .._base.tensors import widen
-from ._calibration import derived_weights, each, network, unrounded
+from .._call.batches import each, network_on
+from ._calibration import derived_weights, unrounded
 from ._targets import Targets
 
 Loss: TypeAlias = Callable[[Callable[..., Any], Any], Tensor]
@@ -147,7 +148,7 @@ def _gradients(
         raise TypeError(f"loss must be a function loss(net, batch), not {describe(loss)}.")
 
     def objective(chosen: Tensors, batch: Any) -> Tensor:
-        value = loss(network(targets, weights | chosen, training), batch)
+        value = loss(network_on(targets.plan, weights | chosen, training), batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             came = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else describe(value)
             raise TypeError(f"loss(net, batch) must return a scalar tensor, but gave {came}.")

@@ -18,8 +18,9 @@ from .._base.errors import listing
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import squared
+from .._call.batches import each, network_on
 from .._call.watching import Product, Use, Watcher
-from ._calibration import derived_weights, each, network, unrounded
+from ._calibration import derived_weights, unrounded
 from ._targets import Target, Targets, anywhere
 
 _ROWWISE = {(functional.linear, (0, 1)), (torch.addmm, (0, 2))}
@@ -68,7 +69,7 @@ def wanda_scores(
     targets = Targets(module, originals, transforms, only)
     weights = derived_weights(targets)
     chosen = {target.name: weights[target.chain.name] for target in targets.chosen}
-    net, squares = network(targets, weights, training=False), _Squares(chosen)
+    net, squares = network_on(targets.plan, weights, training=False), _Squares(chosen)
     for batch in each(batches, "Wanda", progress):
         squares.watch(net, batch)
     sums = squares.sums

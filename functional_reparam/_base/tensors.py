@@ -90,6 +90,13 @@ def refuse_sharded(tensor: Tensor, function: str, key: str) -> None:
         )
 
 
+def require_plain(tensors: Mapping[str, Tensor], caller: str) -> None:
+    """Raise for originals that `torch.func` is differentiating, or that are sharded."""
+    for key, tensor in tensors.items():
+        refuse_differentiated(tensor, caller, repr(key))
+        refuse_sharded(tensor, caller, key)
+
+
 def tensors_in(value: object) -> Iterator[Tensor]:
     """The tensors among a call's arguments or in its output."""
     if isinstance(value, Tensor):

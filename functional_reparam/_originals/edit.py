@@ -150,21 +150,18 @@ def remove_transforms(
     plan, tensors = bind(module, originals, transforms)
     edit = Changes(plan, originals, tensors, "remove_transforms")
     result = dict(transforms)
-    positions = _positions(plan, transforms, removed)
+    positions, pinned = _positions(plan, transforms, removed), plan.pinned()
     for name, going in positions.items():
         old, given = plan.ordered[name], plan.given[name]
         links = tuple(link for i, link in enumerate(as_links(transforms[given])) if i not in going)
         result[given] = links[0] if len(links) == 1 else links
         if not links and (name in plan.nested or plan.survey.slots[name].kind != ATTRIBUTES):
             del result[given]
-        stored = (
-            _folded(old, going, tensors, plan.pinned()) if fold else _dropped(old, going, tensors)
-        )
+        stored = _folded(old, going, tensors, pinned) if fold else _dropped(old, going, tensors)
         like = _like(old, tensors, next(iter(tensors.values())))
         edit.replace(list(old.fields), stored, _without(old, going, tensors), like)
     _drop_orphans(plan, positions, result)
-    edited = edit.finish(module, result, inplace, fold)
-    return edited, result
+    return edit.finish(module, result, inplace, fold), result
 
 
 def _drop_orphans(plan: Plan, positions: dict[str, set[int]], result: dict[str, Any]) -> None:

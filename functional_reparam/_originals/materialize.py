@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.dicts import Originals, Transforms
-from .._base.tensors import fresh, leaf_like, refuse_differentiated, refuse_sharded
+from .._base.tensors import fresh, leaf_like, require_plain
 from .._modules.survey import Survey
 from .._modules.unsupported import refuse_unsupported
 from .._replica.replica import copy_module
@@ -25,9 +25,7 @@ def materialize(module: nn.Module, originals: Originals, transforms: Transforms)
         ('Linear', 1)
     """
     plan, tensors = bind(module, originals, transforms)
-    for key, tensor in tensors.items():
-        refuse_differentiated(tensor, "materialize", repr(key))
-        refuse_sharded(tensor, "materialize", key)
+    require_plain(tensors, "materialize")
     with torch.no_grad():
         weights = derive_all(plan, tensors)
     plain = copy_module(plan.survey, lambda name, old: leaf_like(fresh(weights.pop(name)), old))

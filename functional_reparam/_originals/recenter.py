@@ -57,7 +57,8 @@ def recenter(
         for key in chain.fields:
             refuse_differentiated(tensors[key], "recenter", repr(key))
         new |= _recentered(chain, tensors | new)
-    if shared := [key for key in new if key in plan.pinned() and key not in plan.nested]:
+    pinned = plan.pinned() - plan.nested.keys()
+    if shared := [key for key in new if key in pinned]:
         raise ValueError(f"Re-centring would change {listing(shared)}, which others share.")
     held = [key for key in new if tensors[key].requires_grad]
     if held and inplace is None:

@@ -128,9 +128,8 @@ def _wanted(plan: Plan, chain: Chain, tensors: Tensors) -> Tensor:
     ):
         raise ValueError(
             f"one_shot cannot solve for {chain} on {chain.name!r}. It needs a chain that starts "
-            "with "
-            "Mask and Quantize, or with LowRank alone, on tensors of its own. Fold the earlier "
-            "links with fr.remove_transforms, or leave it out with only=."
+            "with Mask and Quantize, or with LowRank alone, on tensors of its own. Fold the "
+            "earlier links with fr.remove_transforms, or leave it out with only=."
         )
     if kinds == [LowRank]:
         weight = plan.survey.slots[chain.name].tensor

@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from .._base.dicts import Originals, flatten, parts_of
 from .._base.errors import describe, suggest
 from .._base.protocol import Tensors
-from .._base.tensors import is_encoded, is_inexact, refuse_differentiated, refuse_sharded
+from .._base.tensors import (
+    is_encoded,
+    is_inexact,
+    require_plain,
+)
 from .._base.torch_private import (
     NON_PERSISTENT,
     PARAMETERS,
@@ -43,9 +47,7 @@ def take(
     plan: Plan, given: Originals, tensors: Tensors, written: set[str], frozen_as_parameters: bool
 ) -> tuple[Tensors, set[str]]:
     """Each original as a Parameter or a plain tensor, and the keys that are borrowed."""
-    for key, tensor in tensors.items():
-        refuse_differentiated(tensor, "as_module", repr(key))
-        refuse_sharded(tensor, "as_module", key)
+    require_plain(tensors, "as_module")
     weights, state = _roles(plan)
     trainable = _trainable(plan, given, tensors, state)
     of_module = {_memory(slot.tensor) for slot in plan.survey.slots.values()} - {None}

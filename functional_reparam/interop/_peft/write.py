@@ -11,7 +11,7 @@ from torch import nn
 from ..._base.dicts import Originals, Transforms
 from ..._base.errors import listing
 from ..._base.protocol import Tensors
-from ..._base.tensors import fresh, refuse_differentiated, refuse_sharded
+from ..._base.tensors import fresh, require_plain
 from ..._modules.layers import CONVOLUTIONS, layout_of
 from ..._weights.chain import Chain
 from ..._weights.plan import Plan, bind
@@ -75,9 +75,8 @@ def to_peft(
     if task_type not in HEADS_OF_TASK:
         raise ValueError(f"task_type must be one of {list(HEADS_OF_TASK)}, not {task_type!r}.")
     plan, tensors = bind(module, originals, transforms)
+    require_plain(tensors, "to_peft")
     for key, tensor in tensors.items():
-        refuse_differentiated(tensor, "to_peft", repr(key))
-        refuse_sharded(tensor, "to_peft", key)
         if tensor.is_meta:
             raise ValueError(f"originals[{key!r}] is on the meta device, with no values to save.")
     layers = peft.layers_of(plan.survey)

@@ -1,5 +1,6 @@
 """Writing a tensor in the form that torch's own tools gave it in another state dict."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ class Speller:
         written: The tensors by key.
     """
 
-    def __init__(self, chain: Chain, tensors: Tensors, like: Tensors) -> None:
+    def __init__(self, chain: Chain, tensors: Tensors, like: Mapping[str, Tensor]) -> None:
         self.chain, self.tensors, self.like = chain, tensors, like
         self.stop = len(chain.links)
         self.written: dict[Any, Tensor] = {}
@@ -112,6 +113,6 @@ class Speller:
     def no_form(self) -> ValueError:
         return ValueError(
             f"{self.chain.name!r} has the chain {self.chain or 'of no links'}, which cannot be "
-            "written "
-            "as like= stores it. Fold the links that came after the conversion, or leave out like=."
+            "written as like= stores it. Fold the links that came after the conversion, or leave "
+            "out like=."
         )

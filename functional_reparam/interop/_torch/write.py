@@ -12,7 +12,7 @@ from ..._base.dicts import Originals, Transforms
 from ..._base.errors import describe
 from ..._base.layout import ASSUMED
 from ..._base.protocol import Tensors
-from ..._base.tensors import fresh
+from ..._base.tensors import fresh, require_plain
 from ..._originals.materialize import materialize
 from ..._weights.chain import Chain
 from ..._weights.plan import bind
@@ -50,11 +50,11 @@ def to_state_dict(
         >>> list(fr.interop.to_state_dict(layer, originals, transforms, pruned=True))
         ['weight_orig', 'weight_mask', 'bias']
     """
-    plain = materialize(module, originals, transforms).state_dict()
     if like is not None:
         if pruned:
             raise ValueError("like= says how each tensor is spelled. Leave out pruned=True.")
         return _spelled_like(module, originals, transforms, like)
+    plain = materialize(module, originals, transforms).state_dict()
     if not pruned:
         return plain
     plan, tensors = bind(module, originals, transforms)
@@ -79,6 +79,7 @@ def _spelled_like(
     if not isinstance(like, Mapping):
         raise TypeError(f"like must be a state_dict, not {describe(like)}.")
     plan, tensors = bind(module, originals, transforms)
+    require_plain(tensors, "interop.to_state_dict")
     keys: dict[str, dict[str, Any]] = {}
     for found in find_all(plan.survey, list(like), [], None):
         keys.setdefault(found.alias, {})[found.form] = found.key
@@ -88,7 +89,7 @@ def _spelled_like(
         chain = plan.chains.get(slot.name) or Chain(
             slot.name, tuple(slot.tensor.shape), ASSUMED, ()
         )
-        speller = Speller(chain, tensors, dict(like))
+        speller = Speller(chain, tensors, like)
         speller.fill(parse(forms, forms, alias))
         for key in forms.values():
             value = speller.written.get(key)

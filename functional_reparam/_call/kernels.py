@@ -25,6 +25,8 @@ _FUSED = (
 )
 # How torch refuses the two kinds of checkpoint under its transforms.
 _NO_CHECKPOINTS = ("saved tensor hooks", "setup_context")
+# transformers' switch comes with a hook that calls requires_grad_(), which torch.func refuses.
+_INPUT_HOOK = "make_inputs_require_grads"
 _PLAIN_NORMS = tuple(norms.PLAIN.items())
 
 
@@ -44,13 +46,19 @@ def with_composable_kernels(
     try:
         return _eager(call, args, kwargs)
     except RuntimeError as error:
-        frames = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-        if checkpoint.__file__ in frames and any(words in str(error) for words in _NO_CHECKPOINTS):
+        if _is_from_checkpointing(error):
             raise RuntimeError(
                 "The module uses activation checkpointing, which torch.func cannot enter. Turn it "
                 "off, or differentiate with backward(). For per-sample gradients, use rows=."
             ) from error
         raise
+
+
+def _is_from_checkpointing(error: RuntimeError) -> bool:
+    frames = traceback.extract_tb(error.__traceback__)
+    is_inside = any(frame.filename == checkpoint.__file__ for frame in frames)
+    is_refusal = is_inside and any(words in str(error) for words in _NO_CHECKPOINTS)
+    return is_refusal or any(frame.name == _INPUT_HOOK for frame in frames)
 
 
 def without_checkpoints(twins: list[Any]) -> None:
@@ -62,11 +70,10 @@ def without_checkpoints(twins: list[Any]) -> None:
     for state in switched:
         state["gradient_checkpointing"] = False
     for state in states if switched else ():
-        # The switch comes with a hook that calls requires_grad_(), which torch.func refuses.
         state[private.FORWARD_HOOKS] = OrderedDict(
             (key, hook)
             for key, hook in state[private.FORWARD_HOOKS].items()
-            if getattr(hook, "__name__", None) != "make_inputs_require_grads"
+            if getattr(hook, "__name__", None) != _INPUT_HOOK
         )
 
 

@@ -1,6 +1,6 @@
 """Weights as functions of other tensors, for PyTorch, without mutating the module."""
 
-from . import _pickles, compress, interop, prune, testing
+from . import _pickles, compress, func, interop, prune, testing
 from ._base.layout import Layout
 from ._base.protocol import Context, Field, Transform
 from ._base.tree import apply, clone, to
@@ -86,6 +86,7 @@ __all__ = [
     "clone",
     "compress",
     "derive",
+    "func",
     "init",
     "interop",
     "load",

@@ -1,9 +1,10 @@
 """Every private torch name that the library uses, each with the reason."""
 
+import contextlib
 import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -11,9 +12,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
+from torch._functorch import pyfunctorch
+from torch._functorch import vmap as _vmap
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -41,6 +45,16 @@ RNN_NAMES = "_flat_weights_names"
 # The base class that BatchNorm, InstanceNorm and SyncBatchNorm share, and that of the batch norms.
 NORM_LAYER = nn.modules.batchnorm._NormBase
 BATCH_NORM = nn.modules.batchnorm._BatchNorm
+LOSS = nn.modules.loss._Loss  # The base class of all losses.
+GROUPED_MM = torch._grouped_mm  # What `functional.grouped_mm` calls, and all that a mode sees.
+# torch.func's own pytrees, with which transformers registers its outputs, and its check of in_dims.
+pytree: Any = _pytree
+broadcast_to_leaves = _pytree._broadcast_to_and_flatten
+check_out_dims = _vmap._check_out_dims_is_int_or_int_pytree
+current_level = _functorch.current_level  # That of the innermost running transform.
+# The names of the nodes of a `once_differentiable` backward and of a reentrant checkpoint.
+ONCE_DIFFERENTIABLE, REENTRANT_CHECKPOINT = "torch::autograd::Error", "CheckpointFunctionBackward"
+check_batched_inputs = _vmap._process_batched_inputs
 # The kernels under pack_padded_sequence and pad_packed_sequence, and the test with which
 # TransformerEncoder chooses nested tensors. None of them has a rule for vmap.
 PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
@@ -122,6 +136,109 @@ def in_torch_func() -> bool:
 def torch_func_stack() -> list[str]:
     """The running transforms, outermost first: "Grad", "Jvp", "Vmap" or "Functionalize"."""
     return [level.key().name for level in _functorch.get_interpreter_stack() or ()]
+
+
+def vmap_randomness() -> list[str]:
+    """The `randomness=` of each running `vmap`, outermost first."""
+    levels: Any = pyfunctorch.retrieve_all_functorch_interpreters()
+    return [level.randomness() for level in levels if level.key().name == "Vmap"]
+
+
+def refuses_requires_grad() -> bool:
+    """Whether `requires_grad_()` would raise here. torch.func allows it only to itself."""
+    return in_torch_func() and not _functorch.get_inplace_requires_grad_allowed()
+
+
+def outside_torch_func() -> AbstractContextManager[Any]:
+    """Suspend the running transforms, for work on ordinary tensors."""
+    return pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+@contextlib.contextmanager
+def sharing_draws(first_level: int) -> Iterator[None]:
+    """Give `randomness="same"` to each `vmap` from this level in, and to all that forbid draws.
+
+    A batched tensor knows only the number of its level, so a new level can stand in for the old.
+    """
+    with outside_torch_func() as layers:
+        undo: list[Callable[[], Any]] = []
+        try:
+            for layer in reversed(layers):
+                _functorch.push_dynamic_layer_stack(layer)
+                undo.append(_functorch.pop_dynamic_layer_stack)
+                level: Any = pyfunctorch.retrieve_current_functorch_interpreter()
+                if level.key().name == "Vmap" and (
+                    level.level() >= first_level or level.randomness() == "error"
+                ):
+                    size = level.batch_size()
+                    undo.pop()()
+                    _functorch._vmap_increment_nesting(size, "same")
+                    undo.append(_functorch._vmap_decrement_nesting)
+            yield
+        finally:
+            while undo:
+                undo.pop()()
+
+
+@contextlib.contextmanager
+def allowing_saving_hooks() -> Iterator[None]:
+    """Lift the ban on saved-tensor hooks, and so on checkpoints, that `torch.func.grad` sets."""
+    ban = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    try:
+        torch._C._autograd._saved_tensors_hooks_enable()
+        yield
+    finally:
+        if ban is not None:
+            torch._C._autograd._saved_tensors_hooks_disable(ban)
+
+
+def wrappers(tensor: Tensor) -> list[Tensor]:
+    """A tensor and each that `torch.func` has wrapped inside it, ending with the ordinary one."""
+    found = [tensor]
+    while _functorch.is_functorch_wrapped_tensor(found[-1]):
+        found.append(_functorch.get_unwrapped(found[-1]))
+    return found
+
+
+def batch_levels(tensor: Tensor) -> list[int]:
+    """The levels of the `vmap`s in which a tensor is batched, innermost first."""
+    batched = filter(_functorch.is_batchedtensor, wrappers(tensor))
+    return list(map(_functorch.maybe_get_level, batched))
+
+
+def values_by_member(tensor: Tensor) -> Tensor:
+    """The ordinary tensor inside a batched one, with a leading dimension for each `batch_levels`.
+
+    Call it outside torch.func.
+    """
+    layers = wrappers(tensor)
+    values, front = layers[-1].detach(), 0
+    for layer in filter(_functorch.is_batchedtensor, reversed(layers)):
+        values, front = values.movedim(front + _functorch.maybe_get_bdim(layer), 0), front + 1
+    return values
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that is the same for an ordinary tensor, its views and its `.data`."""
+    has_storage = torch._C._has_storage(tensor)
+    return int(torch._C._storage_id(tensor)) if has_storage else id(tensor)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def untransformed() -> Iterator[None]:
+    """Hide work on ordinary tensors from torch.func, from modes and from selective checkpoints."""
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), unobserved():
+        yield
+
+
+def function_modes() -> list[Any]:
+    """The `TorchFunctionMode`s that are on. One that is handling a call is off meanwhile."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def without_modes() -> AbstractContextManager[Any]:
+    """Hide bookkeeping from every `__torch_function__`."""
+    return torch._C.DisableTorchFunction()
 
 
 def in_forward_mode() -> bool:
@@ -324,10 +441,10 @@ def never_traced(function: _Function) -> _Function:
     """`torch.compiler.disable`, which costs nothing and imports nothing until dynamo is on."""
     disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]
 
-    @functools.wraps(function)
-    def either(*args: Any) -> Any:
+    @functools.wraps(function, updated=())
+    def either(*args: Any, **kwargs: Any) -> Any:
         is_on = torch.compiler.is_compiling() or _FRAME_CALLBACK() is not None
-        return (disabled if is_on else function)(*args)
+        return (disabled if is_on else function)(*args, **kwargs)
 
     return either  # type: ignore[return-value]
 

@@ -11,9 +11,9 @@ from .._base.protocol import Tensors
 from .._replica.replica import Replica
 from .._weights.plan import Plan
 from .guards import Guard
-from .kernels import with_composable_kernels, without_checkpoints
 from .options import Options
 from .state import CallState
+from .transformed import call_transformed, without_checkpoints
 from .weights import CallWeights
 from .writes import Writes, find_writes, writes_while_tracing
 
@@ -60,7 +60,7 @@ def _forward(
     carried = {prefix + path: tensor for path, tensor in buffers.items()}
     call = functools.partial(functional_call, target, carried, tie_weights=False)
     without_checkpoints(twins)
-    output = with_composable_kernels(twins, call, args, kwargs)
+    output = call_transformed(twins, call, args, kwargs)
     for path in list(buffers):
         buffers[path] = carried.get(prefix + path)  # type: ignore[assignment]
     return output

@@ -8,7 +8,6 @@ are watched, and each weight is followed through the views and casts on its way 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, cast
 
 import optree
@@ -18,9 +17,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._base.protocol import Tensors
-from . import recurrent
+from .._kernels import recurrent
+from .._kernels.attention import attention_with
+from .._kernels.products import by_expert
 from .batches import call
-from .kernels import attention_with
 
 
 def _named(names: str, *spaces: Any) -> frozenset[Any]:
@@ -183,12 +183,6 @@ class Watcher(TorchFunctionMode):
             self._product(torch.bmm, (tokens, experts), {})
         elif (tokens.ndim, experts.ndim) == (2, 3):
             self._product(by_expert, (tokens, experts, ends.tolist()), {})
-
-
-def by_expert(tokens: Tensor, experts: Tensor, ends: list[int]) -> Tensor:
-    """Multiply the tokens up to each of `ends` by the next of `experts`."""
-    spans = zip(pairwise([0, *ends]), experts.unbind(), strict=True)
-    return torch.cat([tokens[start:end] @ expert for (start, end), expert in spans])
 
 
 def _is_lookup(func: Any, args: Any) -> bool:

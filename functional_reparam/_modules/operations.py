@@ -11,6 +11,7 @@ from .._base import torch_private as private
 from .._base.layout import IN_OUT, LOOKUP, OUT_IN
 from .._base.product import Operation, Product, promoted
 from .._base.rows import from_rows
+from .._kernels.embeddings import without_gradient
 from .layers import CONVOLUTIONS, is_conv1d, layout_of
 
 LINEAR = (Operation(OUT_IN), Operation(IN_OUT))
@@ -103,4 +104,4 @@ class Lookup(_NotFused):
     def finish(self, output: Tensor, input: Tensor) -> Tensor:
         if self.padding is None:
             return output
-        return torch.where((input == self.padding)[..., None], output.detach(), output)
+        return torch.where((input == self.padding)[..., None], without_gradient(output), output)

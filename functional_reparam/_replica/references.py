@@ -4,7 +4,6 @@ A bound method, a partial, a closure or a list of layers that still pointed at t
 would run that module's own weights.
 """
 
-import dis
 import functools
 import logging
 import weakref
@@ -13,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from types import (
     BuiltinMethodType,
     CellType,
-    CodeType,
     FunctionType,
     MethodType,
     ModuleType,
@@ -23,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base.code import global_names
 from .._base.torch_private import view_base
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -133,16 +132,9 @@ def slots_of(value: object) -> dict[str, object]:
 def globals_read(function: FunctionType) -> dict[str, object]:
     """The globals that a function reads, less other files' functions, which lead into libraries."""
     scope = function.__globals__
-    read = {name: scope.get(name) for name in _global_names(function.__code__)}
+    read = {name: scope.get(name) for name in global_names(function.__code__)}
     return {
         name: value
         for name, value in read.items()
         if not isinstance(value, FunctionType) or value.__globals__ is scope
     }
-
-
-@functools.lru_cache(maxsize=4096)
-def _global_names(code: CodeType) -> frozenset[str]:
-    names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
-    inner = [_global_names(const) for const in code.co_consts if isinstance(const, CodeType)]
-    return frozenset(names).union(*inner)

@@ -12,7 +12,7 @@ from .._base.torch_private import (
     break_graph,
     is_eager_autograd,
 )
-from .._call.kernels import with_composable_kernels
+from .._call.transformed import call_transformed
 from .._modules.operations import operation_of
 from .._modules.unsupported import PART
 from .._weights.acting import run_layer
@@ -57,7 +57,7 @@ def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) 
         try:
             open_frame(frame, part, self, name)
             if frame.starts_call and not is_eager_autograd():
-                return with_composable_kernels(
+                return call_transformed(
                     self.modules(), lambda a, k: function(self, *a, **k), args, kwargs
                 )
             return function(self, *args, **kwargs)

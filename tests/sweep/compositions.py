@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves, tree_map
 
 STEP = 1e-4
+BATCHED = func.vmap
 PARTS = {"params": (0,), "inputs": (1,), "both": (0, 1)}
 
 
@@ -72,7 +73,7 @@ def difference(f, point, direction):
 
 def vmap(f, point, direction):
     pair = tree_map(lambda value, step: torch.stack([value, value + 0.1 * step]), point, direction)
-    first, second = func.vmap(f)(pair)
+    first, second = BATCHED(f)(pair)
     return first + 2 * second
 
 

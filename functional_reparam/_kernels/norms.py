@@ -75,12 +75,23 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return (v * (g * total.rsqrt())).to(v.dtype)
 
 
+def _with_ordered_gradient(output: Tensor, fused: Callable[..., Tensor]) -> Tensor:
+    """On a CPU, batch norm of one image misreads a gradient whose dimensions are permuted.
+
+    Instance norm runs that kernel for any number of images. The way back through a flat view puts
+    the gradient in order.
+    """
+    is_one_image = len(output) == 1 or fused in (functional.instance_norm, torch.instance_norm)
+    return output.reshape(-1).view_as(output) if is_one_image and output.is_cpu else output
+
+
 def _beyond_first_order(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) -> Any:
     def chosen(*args: Any, **kwargs: Any) -> Tensor:
         # Under vmap alone, ordinary autograd records the fused kernel, and has its derivatives.
         only_batched = set(private.torch_func_stack()) == {"Vmap"} and not private.in_forward_mode()
         is_right = only_batched or private.at_most_first_order(tensors_in((args, kwargs)))
-        return (fused if is_right else plain)(*args, **kwargs)
+        output = (fused if is_right else plain)(*args, **kwargs)
+        return output if plain is _layer_norm else _with_ordered_gradient(output, fused)
 
     return chosen
 

@@ -1,0 +1,97 @@
+"""Noting the state of the random generators, to draw the same numbers again."""
+
+import random
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy
+import torch
+from torch import Tensor
+
+from . import torch_private as private
+
+_Result = TypeVar("_Result")
+# A device stands for its global generator, and a module for that of Python or of numpy.
+_CPU, _HOSTS = torch.device("cpu"), (random, numpy.random)
+
+
+class Draws:
+    """The state of some generators at one moment. torch's own on the CPU is always among them.
+
+    Args:
+        sources: Explicit generators, and devices for their global ones. None is skipped.
+        hosts: Whether Python's and numpy's global generators count too.
+    """
+
+    def __init__(self, sources: Iterable[Any] = (), hosts: bool = False) -> None:
+        self._states: dict[Any, Any] = {}
+        for source in (_CPU, *sources, *(_HOSTS if hosts else ())):
+            self.add(source)
+
+    def add(self, source: Any) -> None:
+        """Note a generator as it is now, unless it is known."""
+        if isinstance(source, torch.device) and source.type in ("cpu", "meta"):
+            source = _CPU
+        if source is not None and source not in self._states:
+            self._states[source] = _state_of(source)
+
+    def now(self) -> "Draws":
+        """Return the present state of the same generators."""
+        return Draws(self._states)
+
+    def torch_drew(self) -> bool:
+        """Whether one of torch's generators has moved since."""
+        return any(self._has_moved(each) for each in self._states if each not in _HOSTS)
+
+    def host_drew(self) -> bool:
+        """Whether Python's or numpy's generator has moved since."""
+        return any(self._has_moved(each) for each in self._states if each in _HOSTS)
+
+    def _has_moved(self, source: Any) -> bool:
+        return bool(_comparable(self._states[source]) != _comparable(_state_of(source)))
+
+    def rewind(self, hosts_only: bool = False) -> None:
+        """Put the generators back."""
+        for source, state in self._states.items():
+            if source in _HOSTS or not hosts_only:
+                _set_state(source, state)
+
+    def replay(self, function: Callable[[], _Result]) -> _Result:
+        """Run `function` from this state, and leave the generators as they were."""
+        present = self.now()
+        try:
+            self.rewind()
+            return function()
+        finally:
+            present.rewind()
+
+
+def _state_of(source: Any) -> Any:
+    if source in _HOSTS:
+        return random.getstate() if source is random else numpy.random.get_state()
+    with private.untransformed():
+        if isinstance(source, torch.Generator):
+            return source.get_state()
+        if source == _CPU:
+            return torch.get_rng_state()
+        return torch.get_device_module(source).get_rng_state(source)
+
+
+def _set_state(source: Any, state: Any) -> None:
+    with private.untransformed():
+        if source is random:
+            random.setstate(state)
+        elif source is numpy.random or isinstance(source, torch.Generator):
+            source.set_state(state)
+        elif source == _CPU:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(source).set_rng_state(state, source)
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, Tensor):
+        with private.untransformed():
+            return state.numpy().tobytes()
+    parts = state.values() if isinstance(state, dict) else state
+    return [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in parts]

@@ -1,0 +1,96 @@
+"""Running a module under `torch.func` or in forward mode."""
+
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.utils import checkpoint
+
+from .._base import torch_private as private
+from .._kernels.mode import PlainNorms, with_stand_ins
+from .._kernels.recurrent import with_plain_sizes
+from .._modules.layers import is_stock
+
+_Result = TypeVar("_Result")
+# torch's layers that run an operator which has a stand-in.
+_NEED_STAND_INS = (
+    *(nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag),
+    *(nn.LayerNorm, private.NORM_LAYER, private.LOSS, nn.Hardsigmoid, nn.GLU, nn.RReLU),
+)
+_USE_VMAP = (
+    "The module fails under torch's vmap. Use fr.func.vmap in its place, which takes the same "
+    "arguments and runs whatever a Python loop would."
+)
+_USE_EAGER = (
+    "The module {}, which torch.func cannot enter. Wrap the function that calls it in "
+    "fr.func.eager, with the originals as arguments, or differentiate with backward()."
+)
+# By words of torch's own error, what the module does.
+_ONLY_EAGER = {
+    "setup_context": "uses an autograd.Function without setup_context",
+    "saved tensor hooks": "uses saved-tensor hooks",
+    "`.data`": "writes to .data",
+    "accessing `data`": "uses .data",
+    "that doesn't have storage": "hands a tensor to numpy or to an extension",
+    "numpy() on Tensor": "hands a tensor to numpy",
+    "does not require grad": "runs autograd in its forward",
+    "backward() called inside": "runs autograd in its forward",
+}
+
+
+def call_transformed(
+    modules: Iterable[Any],
+    call: Callable[..., _Result],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> _Result:
+    """Run `call(args, kwargs)`. Under a transform, use the stand-ins and explain torch's errors."""
+    if not (private.in_torch_func() or private.in_forward_mode()):
+        return call(args, kwargs)
+    if torch.compiler.is_compiling():
+        if not any([_may_need_stand_ins(module) for module in modules]):  # noqa: C419
+            return call(args, kwargs)
+        with PlainNorms():
+            return call(args, kwargs)
+    try:
+        if not any(map(_may_need_stand_ins, modules)):
+            return call(args, kwargs)
+        args = tuple(map(with_plain_sizes, args))
+        kwargs = {key: with_plain_sizes(value) for key, value in kwargs.items()}
+        return with_stand_ins(lambda: call(args, kwargs))
+    except RuntimeError as error:
+        way_out = _way_out(error)
+        if way_out is None or "fr.func." in str(error):
+            raise
+        raise RuntimeError(f"{way_out}\ntorch said: {error}") from error
+
+
+def _may_need_stand_ins(module: nn.Module) -> bool:
+    state = module.__dict__
+    has_hooks = bool(state[private.FORWARD_HOOKS]) or bool(state[private.FORWARD_PRE_HOOKS])
+    return has_hooks or not is_stock(type(module)) or isinstance(module, _NEED_STAND_INS)
+
+
+def _way_out(error: RuntimeError) -> str | None:
+    """Advice for an error of torch's that `fr.func` solves."""
+    text, stack = str(error), private.torch_func_stack()
+    cause = next((cause for words, cause in _ONLY_EAGER.items() if words in text), None)
+    is_batching = any(words in text for words in ("vmap", "Batching rule", "broadcast shape"))
+    if cause is None:
+        return _USE_VMAP if "Vmap" in stack and is_batching and "random" not in text else None
+    if set(stack) == {"Vmap"}:  # A loop is all that it takes.
+        return _USE_VMAP
+    frames = traceback.extract_tb(error.__traceback__)
+    if any(frame.filename == checkpoint.__file__ for frame in frames):
+        cause = "uses activation checkpointing"
+    return _USE_EAGER.format(cause) if stack else None
+
+
+def without_checkpoints(twins: list[Any]) -> None:
+    """Under `torch.func`, turn off the checkpoints that have transformers' switch."""
+    if private.in_torch_func():
+        for twin in twins:
+            if twin.__dict__.get("gradient_checkpointing") is True:
+                twin.__dict__["gradient_checkpointing"] = False

@@ -1,0 +1,243 @@
+"""The mode under which `fr.func` runs a function, and the record that it keeps of one run."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .._base import torch_private as private
+from .._base.draws import Draws
+from .._base.tensors import is_inexact, tensors_in
+from .._kernels.mode import REPLACEMENTS, StandIns, in_mode
+
+_Result = TypeVar("_Result")
+# These hand a tensor's values to Python.
+_READS = frozenset(
+    {
+        *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__index__),
+        *(Tensor.item, Tensor.tolist, Tensor.is_nonzero, torch.is_nonzero),
+    }
+)
+_IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or|.shift))__")
+# These write their running statistics, or the rows that are too long, and bump no version.
+_STATISTICS = {functional.batch_norm: slice(1, 3), functional.instance_norm: slice(1, 3)}
+_STATISTICS |= {torch.batch_norm: slice(3, 5), torch.instance_norm: slice(3, 5)}
+_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class Restart(BaseException):
+    """Ends a batched run. It is no `Exception`, so that a module's own handlers let it pass.
+
+    Args:
+        run: The run that must start again.
+        groups: Its members in the groups that can go on together. None is each member alone.
+        cause: The error of an operator that could not be batched.
+    """
+
+    def __init__(
+        self, run: "Run", groups: list[list[int]] | None = None, cause: Exception | None = None
+    ) -> None:
+        self.run, self.groups, self.cause = run, groups, cause
+
+
+class Run:
+    """What one call of a function draws, and which of its arguments it writes.
+
+    Attributes:
+        draws: The generators before the call.
+        levels: The `vmap` levels that belong to this run.
+        owns_backward: Whether any backward pass through the run is observed too.
+        aliased: The places in `tensors` of those whose `.data` it has used.
+    """
+
+    def __init__(self, tensors: list[Tensor], owns_backward: bool = False) -> None:
+        self.tensors, self.levels, self.owns_backward = tensors, list[int](), owns_backward
+        with private.without_modes():
+            self._plain = [private.unwrapped(tensor) for tensor in tensors]
+            self._versions = private.versions(self._plain)
+            self.draws = Draws({tensor.device for tensor in tensors}, hosts=True)
+        self._written: set[int] = set()
+        self.aliased: set[int] = set()
+
+    def note(self, tensor: Tensor, is_data: bool) -> None:
+        """Note a write into a tensor, or a use of its `.data`."""
+        places = self._places.get(private.memory_of(private.unwrapped(tensor)), ())
+        (self.aliased if is_data else self._written).update(places)
+
+    @functools.cached_property
+    def _places(self) -> dict[int, list[int]]:
+        places: dict[int, list[int]] = {}
+        for place, tensor in enumerate(self._plain):
+            places.setdefault(private.memory_of(tensor), []).append(place)
+        return places
+
+    def written(self) -> list[int]:
+        """The places in `tensors` that were written. Counters miss some, and modes miss others."""
+        with private.without_modes():
+            pairs = zip(self._versions, private.versions(self._plain), strict=True)
+        return sorted(self._written | {i for i, (old, new) in enumerate(pairs) if old != new})
+
+    def before_read(self, levels: list[int]) -> None:
+        """Python is about to read a tensor that is batched in these levels."""
+
+    def call(self, function: Callable[[], _Result]) -> _Result:
+        """Run `function`, observed. Nested runs share one mode."""
+        mode = next((m for m in private.function_modes()[::-1] if isinstance(m, _Observer)), None)
+        if mode is None:
+            return in_mode(_Observer([self]), function)
+        outer = mode.runs
+        try:
+            mode.runs = [*outer, self]
+            return function()
+        finally:
+            mode.runs = outer
+
+
+class _Observer(StandIns):
+    """Lets Python read what all members agree on, and tells the runs of draws and writes."""
+
+    def __init__(self, runs: list[Run]) -> None:
+        self.runs = runs
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kind = _kind_of(func)
+        if kind == "attribute":
+            return func(*args)
+        if func == _SET_DATA:  # Afterwards the tensor has other memory.
+            for run in self.runs:
+                run.note(args[0], False)
+                run.note(args[0], True)
+        if kind == "read":
+            return func(self._agreed(args[0]))
+        kwargs = kwargs or {}
+        if "generator" in kwargs:
+            for run in self.runs:
+                run.draws.add(kwargs["generator"])
+        stand_in = REPLACEMENTS.get(func)
+        try:
+            result = (stand_in if stand_in and self._may_replace() else func)(*args, **kwargs)
+        except RuntimeError as error:
+            levels = [n for t in tensors_in((args, kwargs)) for n in private.batch_levels(t)]
+            levels += [n for t in _slice_bounds(args) for n in private.batch_levels(t)]
+            if not levels or is_out_of_memory(error):
+                raise
+            result = self._on_agreed_values(func, args, kwargs, max(levels), error)
+        if kind or "out" in kwargs or "inplace" in kwargs:
+            for target in _targets(func, kind, args, kwargs):
+                for run in self.runs:
+                    run.note(target, func == _DATA)
+        return result
+
+    def _may_replace(self) -> bool:
+        """False in a checkpoint that will be recomputed without this mode, and must match then."""
+        is_checkpoint = not private.in_torch_func() and private.saving_hook() is not None
+        return not is_checkpoint or any(run.owns_backward for run in self.runs)
+
+    def _owner(self, level: int) -> Run | None:
+        return next((run for run in reversed(self.runs) if level in run.levels), None)
+
+    def _on_agreed_values(
+        self, func: Any, args: Any, kwargs: dict[str, Any], level: int, error: RuntimeError
+    ) -> Any:
+        """Run an operator that failed on batched tensors, if only its masks or sizes were."""
+        kind = _kind_of(func)
+        data = args[0] if kind == "write" or func is Tensor.__getitem__ else None
+        # No argument's values are the cause of an error in backward.
+        for may_steer in () if func is torch.autograd.grad else (_is_mask_or_size, _is_integral):
+
+            def fixed(value: Any, may_steer: Callable[[Tensor], bool] = may_steer) -> Any:
+                if isinstance(value, slice):
+                    return slice(*map(fixed, (value.start, value.stop, value.step)))
+                steers = isinstance(value, Tensor) and value is not data and may_steer(value)
+                return self._agreed(value) if steers else value
+
+            args, kwargs = private.pytree.tree_map(fixed, (args, kwargs))
+            try:
+                return REPLACEMENTS.get(func, func)(*args, **kwargs)
+            except RuntimeError:
+                continue
+        owner = self._owner(level)
+        raise error if owner is None else Restart(owner, cause=error)
+
+    def _agreed(self, tensor: Tensor) -> Tensor:
+        """The value that a tensor has in all members. If they differ, the run starts again."""
+        levels = private.batch_levels(tensor)
+        if not levels:
+            return tensor
+        for run in self.runs:
+            run.before_read(levels)
+        with private.untransformed():
+            values = private.values_by_member(tensor)
+            for level in levels:
+                groups = _groups(values)
+                if len(groups) > 1:
+                    owner = self._owner(level)
+                    raise RuntimeError(_NOT_OURS) if owner is None else Restart(owner, groups)
+                values = values[0]
+            return values.clone()
+
+
+_NOT_OURS = (
+    "Python reads a value on which the members of a torch.func.vmap differ. Use fr.func.vmap in "
+    "place of that one too."
+)
+
+
+def _groups(values: Tensor) -> list[list[int]]:
+    """The positions along the first dimension that hold equal values, in order."""
+    rows = values.reshape(len(values), -1).cpu()
+    if not rows.numel():
+        return [list(range(len(rows)))]
+    groups: dict[bytes, list[int]] = {}
+    for member, row in enumerate(rows.resolve_conj().contiguous().view(torch.uint8).numpy()):
+        groups.setdefault(row.tobytes(), []).append(member)
+    return list(groups.values())
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of(func: Any) -> str:
+    """One of "attribute", "read", "write", "hidden" for a write that may be, or else ""."""
+    name = getattr(func, "__name__", "")
+    if func in _READS:
+        return "read"
+    if func == _DATA or func in _STATISTICS:
+        return "hidden"
+    if name == "__get__":
+        return "attribute"
+    return "write" if _IN_PLACE.fullmatch(name) and name != "requires_grad_" else ""
+
+
+def _targets(func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
+    """The tensors that a call has written, or whose `.data` it has taken."""
+    if func in _STATISTICS:
+        flag = args[5] if len(args) > 5 else kwargs.get("training", kwargs.get("use_input_stats"))
+        named = kwargs.get("running_mean"), kwargs.get("running_var")
+        return tensors_in((args[_STATISTICS[func]], named) if flag else ())
+    return tensors_in(args[:1] if kind or kwargs.get("inplace") else kwargs.get("out"))
+
+
+def _slice_bounds(args: Any) -> Iterator[Tensor]:
+    for leaf in private.pytree.tree_leaves(args):
+        if isinstance(leaf, slice):
+            yield from tensors_in((leaf.start, leaf.stop, leaf.step))
+
+
+def _is_mask_or_size(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.bool or (not tensor.ndim and _is_integral(tensor))
+
+
+def _is_integral(tensor: Tensor) -> bool:
+    return not is_inexact(tensor)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether memory ran out. On a CPU torch says so only in words."""
+    words = ("can't allocate memory", "not enough memory", "out of memory")
+    is_typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
+    return is_typed or any(each in str(error) for each in words)

@@ -82,6 +82,8 @@ def _way_out(error: RuntimeError) -> str | None:
         return _USE_VMAP if "Vmap" in stack and is_batching and "random" not in text else None
     if set(stack) == {"Vmap"}:  # A loop is all that it takes.
         return _USE_VMAP
+    if "Vmap" in stack and "storage" in text:  # As after `tolist`.
+        return f"{_USE_VMAP} Should that fail too: {_USE_EAGER.format(cause)}"
     frames = traceback.extract_tb(error.__traceback__)
     if any(frame.filename == checkpoint.__file__ for frame in frames):
         cause = "uses activation checkpointing"

@@ -1,4 +1,4 @@
-"""Activations and dropout, with the signatures of torch's functions."""
+"""Activations, dropout and two accessors of autograd, with the signatures of torch's own."""
 
 import functools
 from collections.abc import Callable
@@ -56,10 +56,16 @@ def _requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
     return tensor
 
 
+def _data(tensor: Tensor) -> Tensor:
+    """Under nested transforms, `.data` is a constant to the innermost alone."""
+    return tensor.data.detach() if private.in_torch_func() else tensor.data
+
+
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {
     functional.hardsigmoid: _or_in_place(_hardsigmoid),
     functional.rrelu: _or_in_place(_rrelu),
     functional.glu: _glu,
     Tensor.requires_grad_: _requires_grad,
+    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
     **{f: functools.partial(_dropout, f) for f in (functional.dropout, functional.alpha_dropout)},
 }

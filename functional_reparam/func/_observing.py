@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn import functional
 
 from .._base import torch_private as private
 from .._base.draws import Draws
-from .._base.tensors import is_inexact, tensors_in
+from .._base.tensors import is_inexact, surely_differ, tensors_in
 from .._kernels.mode import REPLACEMENTS, StandIns, in_mode
 
 _Result = TypeVar("_Result")
@@ -23,9 +24,13 @@ _READS = frozenset(
     }
 )
 _IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or|.shift))__")
-# These write their running statistics, or the rows that are too long, and bump no version.
+# These write their running statistics and bump no version.
 _STATISTICS = {functional.batch_norm: slice(1, 3), functional.instance_norm: slice(1, 3)}
 _STATISTICS |= {torch.batch_norm: slice(3, 5), torch.instance_norm: slice(3, 5)}
+# These make the tensors that code then fills in.
+_BLANKS = {getattr(torch, name) for name in ("zeros", "ones", "empty", "full")}
+_BLANKS |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like}
+_BLANKS |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full}
 _DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -36,12 +41,17 @@ class Restart(BaseException):
         run: The run that must start again.
         groups: Its members in the groups that can go on together. None is each member alone.
         cause: The error of an operator that could not be batched.
+        is_write: Whether that operator works in place.
     """
 
     def __init__(
-        self, run: "Run", groups: list[list[int]] | None = None, cause: Exception | None = None
+        self,
+        run: "Run",
+        groups: list[list[int]] | None = None,
+        cause: Exception | None = None,
+        is_write: bool = False,
     ) -> None:
-        self.run, self.groups, self.cause = run, groups, cause
+        self.run, self.groups, self.cause, self.is_write = run, groups, cause, is_write
 
 
 class Run:
@@ -60,13 +70,17 @@ class Run:
             self._plain = [private.unwrapped(tensor) for tensor in tensors]
             self._versions = private.versions(self._plain)
             self.draws = Draws({tensor.device for tensor in tensors}, hosts=True)
-        self._written: set[int] = set()
+        self._before: dict[int, Tensor] = {}
         self.aliased: set[int] = set()
 
-    def note(self, tensor: Tensor, is_data: bool) -> None:
-        """Note a write into a tensor, or a use of its `.data`."""
-        places = self._places.get(private.memory_of(private.unwrapped(tensor)), ())
-        (self.aliased if is_data else self._written).update(places)
+    def before_write(self, tensor: Tensor, func: Any) -> None:
+        """Keep the values of the arguments that `func` may change through `tensor`."""
+        with private.untransformed():
+            for place in self._places.get(private.memory_of(private.unwrapped(tensor)), ()):
+                if func in (_DATA, _SET_DATA):
+                    self.aliased.add(place)
+                if place not in self._before:
+                    self._before[place] = self._plain[place].detach().clone()
 
     @functools.cached_property
     def _places(self) -> dict[int, list[int]]:
@@ -76,13 +90,23 @@ class Run:
         return places
 
     def written(self) -> list[int]:
-        """The places in `tensors` that were written. Counters miss some, and modes miss others."""
-        with private.without_modes():
-            pairs = zip(self._versions, private.versions(self._plain), strict=True)
-        return sorted(self._written | {i for i, (old, new) in enumerate(pairs) if old != new})
+        """The places in `tensors` that have changed. Counters miss some, and modes miss others."""
+        with private.untransformed():
+            pairs = enumerate(zip(self._versions, private.versions(self._plain), strict=True))
+            found = {place for place, (old, new) in pairs if old != new}
+            for place, old in self._before.items():
+                if surely_differ(old, self._plain[place]):
+                    found.add(place)
+                elif not is_inexact(old):  # With the same values and no graph, nothing happened.
+                    found.discard(place)
+        return sorted(found)
 
     def before_read(self, levels: list[int]) -> None:
         """Python is about to read a tensor that is batched in these levels."""
+
+    def blank(self, tensor: Tensor) -> Tensor:
+        """Return what the function gets for a tensor that it has made with `zeros` or the like."""
+        return tensor
 
     def call(self, function: Callable[[], _Result]) -> _Result:
         """Run `function`, observed. Nested runs share one mode."""
@@ -109,16 +133,16 @@ class _Observer(StandIns):
         kind = _kind_of(func)
         if kind == "attribute":
             return func(*args)
-        if func == _SET_DATA:  # Afterwards the tensor has other memory.
-            for run in self.runs:
-                run.note(args[0], False)
-                run.note(args[0], True)
         if kind == "read":
             return func(self._agreed(args[0]))
         kwargs = kwargs or {}
         if "generator" in kwargs:
             for run in self.runs:
                 run.draws.add(kwargs["generator"])
+        if kind or "out" in kwargs or kwargs.get("inplace"):
+            for target in _targets(func, kind, args, kwargs):
+                for run in self.runs:
+                    run.before_write(target, func)
         stand_in = REPLACEMENTS.get(func)
         try:
             result = (stand_in if stand_in and self._may_replace() else func)(*args, **kwargs)
@@ -128,10 +152,10 @@ class _Observer(StandIns):
             if not levels or is_out_of_memory(error):
                 raise
             result = self._on_agreed_values(func, args, kwargs, max(levels), error)
-        if kind or "out" in kwargs or "inplace" in kwargs:
-            for target in _targets(func, kind, args, kwargs):
-                for run in self.runs:
-                    run.note(target, func == _DATA)
+        if func in _BLANKS:
+            # A function that is recomputed must do the same then, when the outer runs are over.
+            for run in takewhile(lambda run: not run.owns_backward, reversed(self.runs)):
+                result = run.blank(result)
         return result
 
     def _may_replace(self) -> bool:
@@ -163,7 +187,7 @@ class _Observer(StandIns):
             except RuntimeError:
                 continue
         owner = self._owner(level)
-        raise error if owner is None else Restart(owner, cause=error)
+        raise error if owner is None else Restart(owner, None, error, kind == "write")
 
     def _agreed(self, tensor: Tensor) -> Tensor:
         """The value that a tensor has in all members. If they differ, the run starts again."""
@@ -206,7 +230,7 @@ def _kind_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     if func in _READS:
         return "read"
-    if func == _DATA or func in _STATISTICS:
+    if func in (_DATA, _SET_DATA) or func in _STATISTICS:
         return "hidden"
     if name == "__get__":
         return "attribute"
@@ -214,11 +238,10 @@ def _kind_of(func: Any) -> str:
 
 
 def _targets(func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
-    """The tensors that a call has written, or whose `.data` it has taken."""
+    """The tensors that a call may write, at once or through their `.data`."""
     if func in _STATISTICS:
-        flag = args[5] if len(args) > 5 else kwargs.get("training", kwargs.get("use_input_stats"))
         named = kwargs.get("running_mean"), kwargs.get("running_var")
-        return tensors_in((args[_STATISTICS[func]], named) if flag else ())
+        return tensors_in((args[_STATISTICS[func]], named))
     return tensors_in(args[:1] if kind or kwargs.get("inplace") else kwargs.get("out"))
 
 

@@ -79,14 +79,27 @@ def vmap(
 
 
 class _BatchedRun(Run):
-    """Members that run together.
+    """Members that run together. Two precautions cost time, and are taken only on a second try.
 
-    With `randomness="different"`, Python must not read a random value: to start again only when
-    the members disagree on it would make the commoner outcome commoner still. Which values are
-    random shows in a level of one member, in which nothing but the draws is batched.
+    Attributes:
+        marks_draws: With `randomness="different"`, Python must not read a random value: to start
+            again only when the members disagree on it would make the commoner outcome commoner
+            still. Which values are random shows in a level of one member, in which nothing but
+            the draws is batched.
+        batches_blanks: A result of `torch.zeros` or the like can then take batched values in place.
     """
 
-    is_different = marks_draws = wants_marks = False
+    is_different = marks_draws = wants_marks = batches_blanks = False
+    carrier: Tensor  # Any tensor that is batched in the run's level.
+
+    def blank(self, tensor: Tensor) -> Tensor:
+        # An autograd.Function runs its forward below the level.
+        is_inside = (
+            self.batches_blanks and "Vmap" in private.torch_func_stack()[self.levels[0] - 1 :][:1]
+        )
+        if not is_inside or tensor.requires_grad or tensor.layout != torch.strided:
+            return tensor
+        return tensor + self.carrier.new_zeros((), dtype=tensor.dtype, device=tensor.device)
 
     def before_read(self, levels: list[int]) -> None:
         if self.marks_draws and self.levels[1] in levels:
@@ -105,7 +118,7 @@ class MappedCall:
     ) -> None:
         self.f, self.kwargs, self.out_dims, self.randomness = f, kwargs, out_dims, randomness
         self._loops: dict[str, None] = {}  # Why members had to run alone.
-        self._marks_draws = False
+        self._marks_draws = self._batches_blanks = False
         self._written: set[int] = set()  # The leaves that finished runs have written.
         self._start: Draws | None = None
         self._end: Draws | None = None
@@ -134,6 +147,7 @@ class MappedCall:
             return self._alone(members)
         run, has_changed = self._begin(_BatchedRun, members)
         run.is_different, run.marks_draws = self.randomness == "different", self._marks_draws
+        run.batches_blanks = self._batches_blanks
         groups, cause = None, None
         try:
             results = self._together(run, members)
@@ -141,6 +155,7 @@ class MappedCall:
             if restart.run is not run:
                 raise
             groups, cause = restart.groups, restart.cause and _origin(restart, restart.cause)
+            self._batches_blanks |= restart.is_write
         except Exception as error:  # If it is a bug in f, the loop raises it again.
             if is_out_of_memory(error):
                 raise
@@ -154,8 +169,8 @@ class MappedCall:
         if run.written() or has_changed():
             raise RuntimeError(self._written_too_early(run, members))
         run.draws.rewind()
-        if run.wants_marks:
-            self._marks_draws = True
+        self._marks_draws |= run.wants_marks
+        if (run.marks_draws, run.batches_blanks) != (self._marks_draws, self._batches_blanks):
             return self.results(members, splits)
         if groups is None or splits >= _MOST_SPLITS:
             groups = [[member] for member in range(len(members))]
@@ -181,7 +196,7 @@ class MappedCall:
             if run.marks_draws and len(run.levels) == 1:
                 once = torch.func.vmap(lambda _: marked(*batched), randomness="different")
                 return [tensor.squeeze(0) for tensor in once(torch.empty(1))]
-            leaves = list(members.leaves)
+            leaves, run.carrier = list(members.leaves), batched[0]
             for place, tensor in zip(places, batched, strict=True):
                 leaves[place] = tensor
             output = run.call(lambda: self.f(*members.spec.unflatten(leaves), **self.kwargs))

@@ -17,6 +17,10 @@ JOBS = ["per_sample", "ensemble", "hessian_product", "maml"]
 RATE, TOLERANCE = 0.01, 2e-3
 
 
+def dot(one, other):
+    return sum((one[key] * other[key]).sum() for key in one)
+
+
 class Case:
     """One architecture, with a mask on each matrix.
 
@@ -68,6 +72,8 @@ class Case:
             return mapped(grad(loss), (None, 0))(self.params, self.members)
         if job == "ensemble":
             return mapped(torch.func.grad_and_value(loss), (0, None))(self.stack, self.batch)
+        if job == "hessian_product" and not self.has_symmetric_hessian:
+            return grad(lambda p: dot(grad(loss)(p, self.batch), self.direction))(self.params)
         if job == "hessian_product":
             return jvp(lambda p: grad(loss)(p, self.batch), (self.params,), (self.direction,))[1]
         tasks = mapped(after_a_step, (None, 0, 0))
@@ -87,9 +93,11 @@ class Case:
         def of_loss(params, batch, **options):
             return gradient(lambda params: self.torchs(params, batch), params, **options)
 
-        def slope(params):
-            found = of_loss(params, self.batch, create_graph=True)[0]
-            return sum((found[key] * self.direction[key]).sum() for key in found)
+        def product(direction):
+            def slope(params):
+                return dot(of_loss(params, self.batch, create_graph=True)[0], direction)
+
+            return gradient(slope, self.params)[0]
 
         def after_a_step(params, support, query):
             step = of_loss(params, support, create_graph=True)[0]
@@ -101,7 +109,12 @@ class Case:
             if job == "ensemble":
                 return looped(lambda params: of_loss(params, self.batch), self.stack)
             if job == "hessian_product":
-                return gradient(slope, self.params)[0]
+                # A surrogate gradient, or a part under no_grad, makes the two orders differ.
+                other = tree_map(lambda x: torch.randn_like(x) * (x != 0), self.direction)
+                found = product(self.direction)
+                gap = dot(found, other) - dot(product(other), self.direction)
+                self.has_symmetric_hessian = gap.abs() < 1e-4 * dot(found, found).sqrt()
+                return found
             each = looped(
                 lambda *t: gradient(lambda p: after_a_step(p, *t), self.params)[0], *self.tasks
             )

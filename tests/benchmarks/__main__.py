@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from tests.benchmarks import global_pruning, meta_learning, unbuilt, workloads
+from tests.benchmarks import global_pruning, meta_learning, per_sample, unbuilt, workloads
 from tests.benchmarks.harness import peak_bytes, ratio, times
 
 PRUNING = "global pruning, 50 million weights"
@@ -97,7 +97,8 @@ def main():
     print(f"torch {torch.__version__} on {options.device}, one thread")
     header("work", "peer", "time (quartiles)", "floor", "peak memory", "peer's ms")
     results = {}
-    for name, (peer, build) in (workloads.rows() | unbuilt.rows() | meta_learning.rows()).items():
+    rows = workloads.rows() | unbuilt.rows() | per_sample.rows() | meta_learning.rows()
+    for name, (peer, build) in rows.items():
         if wanted(name):
             results[name] = row(name, peer, build, options.device, options.seconds)
     if options.plot:

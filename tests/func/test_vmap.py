@@ -26,7 +26,7 @@ def branching(x):
 
 
 def adds_in_place(x):
-    total = torch.ones(3, dtype=x.dtype)
+    total = torch.arange(3, dtype=x.dtype)
     total += x
     return total
 
@@ -107,6 +107,27 @@ def test_members_that_agree_stay_together(name):
     f.calls = 0
     assert_close(vmap(f)(ROWS[::2]), looped(READS[name], ROWS[::2]))
     assert f.calls == 1
+
+
+def test_a_blank_tensor_takes_batched_values_without_a_loop():
+    def fills(x):
+        total, table = torch.zeros(3), torch.full((2, 3), 7.0)
+        row = table[1]
+        total += x
+        table[1, :2] = x[1:]
+        return (total * row).sum() * len(torch.zeros(2).tolist())
+
+    f = counted(grad(fills))
+    assert_close(vmap(f)(ROWS), looped(grad(fills), ROWS))
+    assert f.calls == 2
+
+
+def test_a_write_that_changes_no_integer_does_not_count():
+    def f(tokens):
+        tokens.masked_fill_(tokens == -100, 0)
+        return branching(tokens.float())
+
+    assert_close(vmap(f)(ROWS.long()), looped(f, ROWS.long()))
 
 
 @pytest.mark.parametrize("size", [50, 200])

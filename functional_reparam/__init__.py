@@ -2,7 +2,7 @@
 
 from . import _pickles, compress, func, interop, prune, testing
 from ._base.layout import Layout
-from ._base.protocol import Context, Field, Transform
+from ._base.protocol import Context, Field, Traits, Transform
 from ._base.tree import apply, clone, to
 from ._call.reparametrize import reparametrize
 from ._modules.select import select
@@ -74,6 +74,7 @@ __all__ = [
     "Sphere",
     "Symmetric",
     "TrainableTokens",
+    "Traits",
     "Transform",
     "Triangular",
     "VeRA",

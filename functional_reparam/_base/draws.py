@@ -16,22 +16,23 @@ _CPU, _HOSTS = torch.device("cpu"), (random, numpy.random)
 
 
 class Draws:
-    """The state of some generators at one moment. torch's own on the CPU is always among them.
+    """The state of some generators at one moment.
 
     Args:
-        sources: Explicit generators, and devices for their global ones. None is skipped.
-        hosts: Whether Python's and numpy's global generators count too.
+        sources: Explicit generators, and devices for their global one and the CPU's.
+        hosts: Whether the global generators of torch's CPU, Python and numpy count too.
     """
 
     def __init__(self, sources: Iterable[Any] = (), hosts: bool = False) -> None:
         self._states: dict[Any, Any] = {}
-        for source in (_CPU, *sources, *(_HOSTS if hosts else ())):
+        for source in (*sources, *((_CPU, *_HOSTS) if hosts else ())):
             self.add(source)
 
     def add(self, source: Any) -> None:
         """Note a generator as it is now, unless it is known."""
-        if isinstance(source, torch.device) and source.type in ("cpu", "meta"):
-            source = _CPU
+        if isinstance(source, torch.device) and source != _CPU:
+            self.add(_CPU)
+            source = None if source.type in ("cpu", "meta") else source
         if source is not None and source not in self._states:
             self._states[source] = _state_of(source)
 
@@ -50,20 +51,23 @@ class Draws:
     def _has_moved(self, source: Any) -> bool:
         return bool(_comparable(self._states[source]) != _comparable(_state_of(source)))
 
-    def rewind(self, hosts_only: bool = False) -> None:
+    def rewind(self) -> None:
         """Put the generators back."""
         for source, state in self._states.items():
-            if source in _HOSTS or not hosts_only:
-                _set_state(source, state)
+            _set_state(source, state)
 
     def replay(self, function: Callable[[], _Result]) -> _Result:
-        """Run `function` from this state, and leave the generators as they were."""
-        present = self.now()
+        """Run `function` from this state, and leave the generators that have moved on as they are.
+
+        One that a checkpoint has brought back to this state goes on, as it did the first time.
+        """
+        present = {each: _state_of(each) for each in self._states if self._has_moved(each)}
         try:
             self.rewind()
             return function()
         finally:
-            present.rewind()
+            for source, state in present.items():
+                _set_state(source, state)
 
 
 def _state_of(source: Any) -> Any:

@@ -73,3 +73,9 @@ def require_number(
         raise ValueError(
             f"{type(owner).__name__}'s {option} must be a finite number {bound}, not {value!r}."
         )
+
+
+def require_flag(value: object, option: str) -> None:
+    """Refuse an argument that is not a bool."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{option} must be True or False, not {describe(value)}.")

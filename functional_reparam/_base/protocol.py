@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .layout import ASSUMED, Layout
+from .torch_private import constant_while_tracing
 
 Tensors: TypeAlias = dict[str, Tensor]
 Role: TypeAlias = Literal["input", "weight", "trainable", "fixed", "state"]
@@ -42,6 +43,92 @@ class Field:
 
 
 _ROLES = get_args(Role)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a transform states about itself, as its attribute or property `traits`.
+
+    Every default is safe. A subclass that redefines `forward` or `step` loses the first two.
+
+    Attributes:
+        deterministic: `forward` draws no random numbers. Otherwise the library runs it once to
+            find out, before it lets `on_input` or `lazy=True` repeat it.
+        entrywise: Each entry of the result reads `x` at that place only, so `fr.ravel` can leave
+            out what a later mask hides.
+        entry_fields: The fields that an entrywise link reads in the same way.
+        mask: The field whose zeros are zeros of an entrywise link's result.
+        uses_layout: The result depends on which dimension is the layer's output, so `fr.init`
+            warns where that is not known.
+        whole_stack: It takes a stack of weights, such as experts, as one tensor.
+        shared: Fields of which the model has one tensor, under the field's own name.
+        sources: The tensors from which a first link starts. `x` is a tuple of their derived
+            values, and nothing is stored in the weight's place.
+        peers: `ctx.peers()` lists the model's links that state this too.
+        borrows: A field, or `"x"` for the stored input, that the link also reads from each equal
+            peer, as `own["of <that tensor's name>"]`.
+
+    Examples:
+        >>> class Halve(fr.Transform):
+        ...     traits = fr.Traits(deterministic=True, entrywise=True)
+        ...     def forward(self, x, own, ctx):
+        ...         return x / 2
+    """
+
+    deterministic: bool = False
+    entrywise: bool = False
+    entry_fields: tuple[str, ...] = ()
+    mask: str | None = None
+    uses_layout: bool = False
+    whole_stack: bool = False
+    shared: tuple[str, ...] = ()
+    sources: tuple[str, ...] = ()
+    peers: bool = False
+    borrows: str | None = None
+
+
+_NO_TRAITS = Traits()
+
+
+def traits_of(transform: "Transform") -> Traits:
+    """Return a link's `traits`. A hyperparameter of that name does not count, nor hide them."""
+    place, is_current = _where_stated(type(transform))
+    if place < 0:
+        return _NO_TRAITS
+    found = transform.traits  # type: ignore[attr-defined]
+    if not isinstance(found, Traits):
+        found = vars(type(transform).__mro__[place])["traits"]
+        found = found.__get__(transform) if isinstance(found, property) else found
+    if not isinstance(found, Traits):
+        return _NO_TRAITS
+    return found if is_current else dataclasses.replace(found, deterministic=False, entrywise=False)
+
+
+@constant_while_tracing
+def _where_stated(cls: type) -> tuple[int, bool]:
+    """The place in the MRO of the class that states `traits`, and whether its `forward` runs."""
+    is_current = True
+    for place, base in enumerate(cls.__mro__):
+        if isinstance(vars(base).get("traits"), (Traits, property)):
+            return place, is_current
+        is_current = is_current and not {"forward", "step"} & vars(base).keys()
+    return -1, False
+
+
+def shared_key(transform: "Transform", field: str) -> str | None:
+    """The key that `share=` or `Traits.shared` gives a field, if any."""
+    share = transform.share
+    if isinstance(share, str):
+        return f"{share}_{field.replace('.', '_')}"
+    given = share.get(field) if isinstance(share, Mapping) else None
+    if given is None and field in traits_of(transform).shared:
+        return field if transform.name is None else f"{transform.name}_{field}"
+    return given
+
+
+def has_step(transform: "Transform") -> bool:
+    """Whether a link may replace its state."""
+    return type(transform).step is not Transform.step
 
 
 @dataclass(slots=True)
@@ -85,17 +172,16 @@ class Context:
         """
         return make()
 
-    def _peers(self) -> Sequence["Peer"]:
-        return ()
+    def peers(self) -> Sequence["Peer"]:
+        """Return the `name`, `shape`, `layout` and `transform` of each link with `Traits.peers`.
 
-    def _for_member(self, shape: tuple[int, ...], layout: Layout) -> "Context":
-        return CallContext(
-            self.name, shape, layout, self.training, self.generator, None, self._peers()
-        )
+        They are in the module's order, and only such a link is told of them.
+        """
+        return ()
 
 
 class Peer(NamedTuple):
-    """A link that sets `_has_peers`, and its place."""
+    """A link that states `Traits.peers`, and its place."""
 
     name: str
     shape: tuple[int, ...]
@@ -108,7 +194,7 @@ class CallContext(Context):
     """A context that knows of the rest of the call and of the model."""
 
     memo: Memo | None = None
-    peers: Sequence[Peer] = ()
+    known_peers: Sequence[Peer] = ()
 
     def once(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
         if self.memo is None:
@@ -117,8 +203,8 @@ class CallContext(Context):
             self.memo[key] = make()
         return self.memo[key]  # type: ignore[no-any-return]
 
-    def _peers(self) -> Sequence[Peer]:
-        return self.peers
+    def peers(self) -> Sequence[Peer]:
+        return self.known_peers
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -144,6 +230,7 @@ class Transform:
             a chain, the weight is built only for code that reads it.
         linear: The same for linear layers alone, with `x` built: `linear(self, x, own, ctx, input,
             bias)`.
+        traits: A class may state an `fr.Traits`, as an attribute or a property.
 
     A transform that derives its weight around a base may also define `recenter(self, x, own, ctx)`,
     which `fr.recenter` calls for an `(x, own)` with the base moved to the present weight.
@@ -170,15 +257,6 @@ class Transform:
     stackable: ClassVar[bool] = False
     on_input: ClassVar[Callable[..., Tensor] | None] = None
     linear: ClassVar[Callable[..., Tensor] | None] = None
-
-    # What the built-ins tell the core. Underscored names are not part of the public protocol.
-    _entrywise: ClassVar[bool] = False  # An entry of the result reads `x` at that place only.
-    _entry_fields: ClassVar[tuple[str, ...]] = ()  # The fields that it reads likewise.
-    _mask_field: ClassVar[str | None] = None  # The field whose zeros are zeros of the result.
-    _spans_members: ClassVar[bool] = False  # It takes a stack of weights as one tensor.
-    _has_step: ClassVar[bool] = False
-    _returns_all_state: ClassVar[bool] = False  # `step` also returns state that has not changed.
-    _shared: ClassVar[tuple[str, ...]] = ()  # Fields that are shared under their own names.
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         """Declare the tensors that this link owns. Refuse here a shape that makes no sense."""
@@ -215,34 +293,6 @@ class Transform:
         """Return False where `on_input` does what no weight can, as dropout on the input does."""
         return True
 
-    @property
-    def _sources(self) -> tuple[str, ...]:
-        """The tensors that a first link takes in place of a stored input."""
-        return ()
-
-    @property
-    def _has_peers(self) -> bool:
-        """Whether the context must list the other links that say so."""
-        return False
-
-    @property
-    def _holds_code(self) -> bool:
-        """Whether it holds a function or module, which may change unseen or hold the model."""
-        return False
-
-    @property
-    def _needs_outputs(self) -> bool:
-        """Whether its result depends on which dimension is the layer's output."""
-        return False
-
-    def _borrowed(self, ctx: Context) -> dict[str, str]:
-        """Keys that other links own, by the name under which `own` is to hold them."""
-        return {}
-
-    def _resolved(self, is_stored: Callable[[str], bool], is_first: bool) -> "Transform":
-        """This link, given which of its fields are among the originals."""
-        return self
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         defined = vars(cls)
@@ -250,10 +300,8 @@ class Transform:
             # The parent's fast paths compute the parent's weight.
             cls.stackable = defined.get("stackable", False)
             cls.linear = defined.get("linear")
-            cls._entrywise = defined.get("_entrywise", False)
         if "forward" in defined or "step" in defined or "linear" in defined:
             cls.on_input = defined.get("on_input")
-        cls._has_step = cls.step is not Transform.step
         if "__repr__" not in defined:
             # @dataclass leaves a class's own __repr__ alone, but replaces an inherited one.
             cls.__repr__ = cls.__repr__  # type: ignore[method-assign]

@@ -6,7 +6,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +38,8 @@ BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 # What a bare module holds, so that a copy can tell torch's bookkeeping from the user's attributes.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 HOOKS = tuple(key for key, value in vars(nn.Module()).items() if type(value) is OrderedDict)
+HOOKS_OF = itemgetter(*HOOKS)
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # As Parameter has.
 # An RNN caches its weights in the first two; the third names them.
 RNN_WEIGHTS = "_flat_weights"
 RNN_WEIGHT_REFS = "_flat_weight_refs"
@@ -219,9 +221,10 @@ def values_by_member(tensor: Tensor) -> Tensor:
 
 
 def memory_of(tensor: Tensor) -> int:
-    """A number that is the same for an ordinary tensor, its views and its `.data`."""
-    has_storage = torch._C._has_storage(tensor)
-    return int(torch._C._storage_id(tensor)) if has_storage else id(tensor)  # type: ignore[attr-defined]
+    """A number that is the same for a tensor, its views and its `.data`, also under torch.func."""
+    plain = unwrapped(tensor)
+    has_storage = torch._C._has_storage(plain)
+    return int(torch._C._storage_id(plain)) if has_storage else id(plain)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -306,10 +309,12 @@ def versions(tensors: Collection[Tensor]) -> list[int]:
 
 def version_watch(tensor: Tensor) -> Tensor:
     """A tensor that shares this one's count of writes and, where possible, none of its memory."""
-    if in_torch_func() or type(tensor) is not Tensor or tensor.is_inference():
+    if in_torch_func() or tensor.is_inference() or tensor.layout != torch.strided:
         return tensor
     with unobserved():
         alias = tensor.detach()
+        if type(alias) is not Tensor:
+            return tensor
         alias.data = tensor.new_empty(0)
     return alias
 
@@ -402,9 +407,9 @@ def in_backward() -> bool:
     return backward_pass() != -1
 
 
-def may_be_in_a_graph(tensor: Tensor) -> bool:
-    """False if only Python holds this leaf. A graph that it enters holds it too."""
-    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+def may_be_in_a_graph(*tensors: Tensor) -> bool:
+    """False if only Python holds these leaves. A graph that one enters holds it too."""
+    return bool(max(map(Tensor._use_count, tensors), default=0) > 1)  # type: ignore[attr-defined]
 
 
 def next_node_number() -> int:
@@ -419,8 +424,13 @@ def node_number(node: Any) -> int:
 
 def drop_mode(mode: TorchFunctionMode) -> None:
     """Leave a mode if it is on. After an interrupt it may or may not be."""
-    if torch.overrides._get_current_function_mode() is mode:
+    modes = function_modes()
+    if modes and modes[-1] is mode:
         mode.__exit__(None, None, None)
+    elif any(each is mode for each in modes):  # Two were off, and came back in the other order.
+        top = torch.overrides._pop_mode()
+        drop_mode(mode)
+        torch.overrides._push_mode(top)
 
 
 def composite_attention(*args: Any, **kwargs: Any) -> Tensor:
@@ -458,6 +468,12 @@ def saving_hook() -> object:
     """The hook that now packs tensors for backward, or None. Each checkpoint has its own."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return None if hooks is None else hooks[0]
+
+
+def drop_saving_hook(hook: object) -> None:
+    """Stop packing tensors with a hook if it is on. After an interrupt it may or may not be."""
+    if saving_hook() is hook:
+        torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
 def unobserved() -> AbstractContextManager[Any]:

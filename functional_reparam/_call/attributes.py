@@ -5,20 +5,18 @@ changes the next call's result if the code reads the attribute before setting it
 """
 
 import dis
-import functools
 import inspect
 import warnings
-from itertools import compress
 from operator import is_
 from typing import Any
 
+from .._base.code import cached_by_class
 from .._base.errors import call_it, listing
 from .._base.torch_private import BOOKKEEPING, BUFFERS, NON_PERSISTENT
 from .._modules.layers import is_stock
 from .._modules.survey import Survey
-from .bytecode import methods_named, plain_function, steps_of
+from .._replica.bytecode import methods_named, plain_function, steps_of
 
-_CONTAINERS = frozenset({list, dict})
 _ONLY_ADDS = ("append", "extend", "update", "clear")
 _ABSENT = object()
 
@@ -28,33 +26,34 @@ class Attributes:
 
     def __init__(self, survey: Survey, twins: list[Any]) -> None:
         self.survey, self.twins = survey, twins
-        stock = set(filter(is_stock, set(map(type, twins))))
-        self.before = {i: vars(t).copy() for i, t in enumerate(twins) if type(t) not in stock}
+        self.containers = survey.fact(_containers)
+        self.before = {index: vars(twins[index]).copy() for index in self.containers}
 
-    def settle(self, method: str | None, changed_buffers: list[str]) -> set[str]:
-        """Warn of state that is lost. Return those changed buffers that belong to a cache."""
+    def warn_of_lost(self, method: str | None, rebound: list[str]) -> set[str]:
+        """Warn of state that is lost. Return those `rebound` buffers that must go with it."""
         cached: set[str] = set()
         for index, before in self.before.items():
-            now, own = vars(self.twins[index]), vars(self.survey.modules[index])
-            held = compress(own, map(_CONTAINERS.__contains__, map(type, own.values())))
-            names = [k for k in held if k not in BOOKKEEPING and _has_grown(own[k], now.get(k))]
+            now, held = vars(self.twins[index]), self.containers[index]
+            own = vars(self.survey.modules[index])
+            names = [key for key in held if _has_grown(own[key], now.get(key))] if held else []
             if len(now) != len(before) or not all(map(is_, now.values(), before.values())):
                 names += [k for k in now if not _is_same(before.get(k, _ABSENT), now[k])]
             if names:
-                cached |= self._settle(
-                    index, sorted(set(names) - BOOKKEEPING), method, changed_buffers
-                )
+                cached |= self._warn(index, sorted(set(names) - BOOKKEEPING), method, rebound)
         return cached
 
-    def _settle(
-        self, index: int, names: list[str], method: str | None, changed: list[str]
+    def _warn(
+        self, index: int, names: list[str], method: str | None, rebound: list[str]
     ) -> set[str]:
         twin, path = self.twins[index], self.survey.paths[index]
         entry = method.rpartition(".")[2] if method and not index else "forward"
-        read, updated = _usage(type(twin), entry)  # type: ignore[arg-type]
+        read, updated, stored = _usage(type(twin), entry)
         state = vars(twin)
-        unsaved = state[NON_PERSISTENT] & state[BUFFERS].keys()
-        buffers = {path + name for name in unsaved}.intersection(changed)
+        # As in dynamic RoPE, a buffer is made anew and an attribute tells the next call so. To keep
+        # the one without the other would be wrong. A mere record tells nothing.
+        unsaved = (state[NON_PERSISTENT] & state[BUFFERS].keys()) - updated
+        steers = any(name in read or name not in stored for name in names)
+        buffers = {path + name for name in unsaved if steers}.intersection(rebound)
         is_cache = bool(buffers) or any(
             "cache" in n.lower() and type(state[n]) is not list for n in names
         )
@@ -67,7 +66,16 @@ class Attributes:
                 "from the module as it is. Use fr.as_module, or make that state a buffer.",
                 stacklevel=6,
             )
-        return buffers if is_cache and names else set()
+        return buffers if is_cache else set()
+
+
+def _containers(survey: Survey) -> dict[int, list[str]]:
+    """For each module of a user's class, the names of its lists and dicts."""
+    return {
+        index: [k for k, v in vars(m).items() if type(v) in (list, dict) and k not in BOOKKEEPING]
+        for index, m in enumerate(survey.modules)
+        if not is_stock(type(m))
+    }
 
 
 def _is_same(old: Any, new: Any) -> bool:
@@ -78,11 +86,10 @@ def _has_grown(own: Any, copy: Any) -> bool:
     return type(copy) is type(own) and len(copy) != len(own)
 
 
-@functools.lru_cache(maxsize=256)
-def _usage(cls: type, name: str, path: tuple[str, ...] = ()) -> tuple[set[str], set[str]]:
-    """The attributes that a method may read before it sets them, and those that it then sets."""
-    read: set[str] = set()
-    updated: set[str] = set()
+@cached_by_class
+def _usage(cls: type, name: str, path: tuple[str, ...] = ()) -> tuple[set[str], set[str], set[str]]:
+    """The attributes that a method may read before it sets them, those it then sets, and all set."""
+    read, updated, stored = set[str](), set[str](), set[str]()
     for function in filter(None, map(plain_function, methods_named(cls, name))):
         steps = steps_of(getattr(inspect.unwrap(function), "__code__", function.__code__))
         jumps: list[int] = []
@@ -94,18 +101,18 @@ def _usage(cls: type, name: str, path: tuple[str, ...] = ()) -> tuple[set[str], 
                 jumps.append(step.argval)
             elif step.opname == "STORE_ATTR":
                 set_until[attribute] = min((j for j in jumps if j > step.offset), default=1e9)
-                updated |= used & {attribute}
+                updated, stored = updated | (used & {attribute}), stored | {attribute}
             elif step.opname.startswith("LOAD_") and isinstance(attribute, str):
                 if step.opname not in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):
                     continue  # A constant may be the name in a getattr or hasattr.
                 found = set() if later and later[0].argval in _ONLY_ADDS else {attribute}
                 if attribute not in (*path, name) and len(path) < 4:
                     inner = _usage(cls, attribute, (*path, name))
-                    found, updated = found | inner[0], updated | inner[1]
+                    found, updated, stored = found | inner[0], updated | inner[1], stored | inner[2]
                 found = {each for each in found if set_until.get(each, -1) <= step.offset}
                 read |= found
                 if not any(
                     "JUMP" in s.opname or s.opname in ("COMPARE_OP", "IS_OP") for s in later
                 ):
                     used |= found
-    return read, updated
+    return read, updated, stored

@@ -65,10 +65,9 @@ def refuse_escaped(
     survey: Survey, tensors: Tensors, arguments: object, output: object, first_node: int
 ) -> None:
     """Raise if the output was computed from one of the module's own parameters."""
-    held = zip(survey.slots, survey.tensors(), strict=True)
-    own = {id(tensor): name for name, tensor in held if private.may_be_in_a_graph(tensor)}
-    if not own:
+    if not private.may_be_in_a_graph(*survey.tensors()):
         return
+    own = dict(zip(map(id, survey.tensors()), survey.slots, strict=True))
     given = [private.unwrapped(t) for t in (*tensors.values(), *tensors_in(arguments))]
     for tensor in given:
         own.pop(id(tensor), None)

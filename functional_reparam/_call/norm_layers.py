@@ -1,7 +1,6 @@
 """The running statistics of BatchNorm and InstanceNorm."""
 
 import functools
-from collections import OrderedDict
 from collections.abc import Container
 from typing import Any
 
@@ -36,8 +35,6 @@ def watch(layer: nn.Module, path: str, written: set[str], shared: Container[str]
         private.FORWARD_PRE_HOOKS_WITH_KWARGS: True,
     }
     for kind, hook in hooks.items():
-        if not state[kind]:  # An empty one may serve the next replica.
-            state[kind] = OrderedDict()
         state[kind][_HOOK_ID] = hook
 
 

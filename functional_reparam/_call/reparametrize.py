@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from .._base.dicts import Originals, Transforms, flatten
-from .._base.errors import describe, require_generator, suggest
+from .._base.errors import describe, require_flag, require_generator, suggest
 from .._base.protocol import Tensors
 from .._base.torch_private import BEFORE_2_13, break_graph, in_backward, never_traced
 from .._base.tree import clone
 from .._modules.survey import Survey
 from .._replica.replica import copy_module
+from .._weights.deferred.rows import check_members
 from .._weights.plan import Plan
 from .._weights.plan_cache import cached_plan, surely_fits
-from .._weights.rows import check_members
 from .options import Options
 from .run import find_method, run
 
@@ -80,8 +80,7 @@ def reparametrize(
     if training is not None and not isinstance(training, bool):
         raise TypeError(f"training must be True, False or None, not {describe(training)}.")
     require_generator(generator)
-    if not isinstance(lazy, bool):
-        raise TypeError(f"lazy must be True or False, not {describe(lazy)}.")
+    require_flag(lazy, "lazy")
     return Reparametrized(module, originals, transforms, options)
 
 

@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from torch import nn
 from torch.func import functional_call
 
@@ -14,8 +13,9 @@ from .guards import Guard
 from .options import Options
 from .state import CallState
 from .transformed import call_transformed, without_checkpoints
+from .trial import on_trial
 from .weights import CallWeights
-from .writes import Writes, find_writes, writes_while_tracing
+from .writes import find_writes
 
 
 def run(
@@ -24,45 +24,41 @@ def run(
     """Call the module on checked originals. Return its output, and the originals that change."""
     arguments = args, kwargs
     guard = Guard(plan.survey, tensors, arguments)
-    writes = _read_code(plan, options.method)
+    writes = find_writes(plan.survey, options.method, plan.chains)
     weights = CallWeights(plan, tensors, options, writes.parameters, arguments)
     state = CallState(weights, writes, arguments)
 
-    replica = Replica(
-        plan.survey, weights.seated() | state.copies, options.training, spares=plan.spares
-    )
+    replica = Replica(plan.survey, weights.seated() | state.copies, options.training)
     weights.prepare(replica.modules)
     state.watch(replica.modules)
 
-    forward = functools.partial(
-        _forward, replica.modules, state.carried, options.method, *arguments
-    )
-    output = replica.run(weights.around(forward))
+    def forward() -> Any:
+        return _forward(replica.modules, weights, state, options.method, *arguments)
+
+    output = replica.run(lambda: weights.run(lambda: on_trial(forward, state, options.method)))
     return guard.check(output, replica.modules), state.updates(options)
-
-
-def _read_code(plan: Plan, method: str | None) -> Writes:
-    if not torch.compiler.is_dynamo_compiling():
-        return find_writes(plan.survey, method, plan.chains)
-    names, statistics = writes_while_tracing(plan.survey.modules[0], method, tuple(plan.chains))
-    return Writes({name: [] for name in names}, statistics)
 
 
 def _forward(
     twins: list[Any],
-    buffers: Tensors,
+    weights: CallWeights,
+    state: CallState,
     method: str | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Run the replica. `buffers` is left holding what the forward made of each buffer."""
-    target, prefix = (twins[0], "") if method is None else (_Method(twins[0], method), "module.")
-    carried = {prefix + path: tensor for path, tensor in buffers.items()}
-    call = functools.partial(functional_call, target, carried, tie_weights=False)
+    """Run the replica on the derived weights, and leave in `state` what became of each buffer.
+
+    The replica holds these tensors already, so it keeps them for a checkpoint's recomputation.
+    """
+    target, tensors, prefix = twins[0], weights.built_by_path() | state.by_path(), ""
+    if method is not None:
+        target, prefix = _Method(target, method), "module."
+        tensors = {prefix + path: tensor for path, tensor in tensors.items()}
+    call = functools.partial(functional_call, target, tensors, tie_weights=False)
     without_checkpoints(twins)
     output = call_transformed(twins, call, args, kwargs)
-    for path in list(buffers):
-        buffers[path] = carried.get(prefix + path)  # type: ignore[assignment]
+    state.carried = {path: tensors.get(prefix + path) for path in state.carried}
     return output
 
 

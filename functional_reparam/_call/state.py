@@ -10,7 +10,7 @@ from .._base import torch_private as private
 from .._base.protocol import Tensors
 from .._base.tensors import surely_differ, tensors_in
 from .._base.torch_private import BUFFERS, PARAMETERS
-from .._modules.survey import holder
+from .._modules.survey import Survey, holder
 from . import guards, norm_layers
 from .attributes import Attributes
 from .changes import changed, lost
@@ -31,31 +31,45 @@ class CallState:
         self.weights, self.writes, self.survey = weights, writes, weights.plan.survey
         self.values = cast(Tensors, weights.values)  # All that the forward may write is built.
         self.copies = {name: _writable(self.values[name], arguments) for name in writes.parameters}
-        self.carried: Tensors = {}
+        self.carried: dict[str, Any] = {}
         # The buffers that only their norm layer writes, which copies them itself.
         self._statistics: dict[str, None] = {}
         self._certain: set[str] = set()
-        for name, slot in self.survey.slots.items():
-            if slot.kind != BUFFERS:
-                continue
-            layer = self.survey.modules[slot.sites[name][0]]
-            is_alone = not (writes.statistics or name in weights.plan.chains or len(slot.sites) > 1)
-            if is_alone and norm_layers.is_statistic(layer, slot.sites[name][2]):
+        for name, is_statistic in self.survey.fact(_buffers):
+            if is_statistic and not (writes.statistics or name in weights.plan.chains):
                 self._statistics[name] = None
                 continue
             self.copies[name] = private.watched_copy(self.values[name])
-            for index, _, attribute in slot.sites.values():
+            for index, _, attribute in self.survey.slots[name].sites.values():
                 self.carried[self.survey.paths[index] + attribute] = self.copies[name]
 
     def watch(self, twins: list[Any]) -> None:
         """Note the replica as it is before the forward."""
         self.twins = twins
         self._attributes = None if torch.compiler.is_compiling() else Attributes(self.survey, twins)
-        for path, twin in (
-            zip(self.survey.paths, twins, strict=True) if self._statistics or self.carried else ()
-        ):
-            if twin.__dict__[BUFFERS] and isinstance(twin, private.NORM_LAYER):
-                norm_layers.watch(twin, path, self._certain, self._statistics)
+        for index in self.survey.fact(_norms):
+            norm_layers.watch(
+                twins[index], self.survey.paths[index], self._certain, self._statistics
+            )
+
+    def by_path(self) -> Tensors:
+        """The copies under each of their names."""
+        sites = [
+            (name, site) for name in self.copies for site in self.survey.slots[name].sites.values()
+        ]
+        return {self.survey.paths[site[0]] + site[2]: self.copies[name] for name, site in sites}
+
+    def originals_held(self) -> list[tuple[str, Tensor]]:
+        """The parameters of the replica that are the user's own tensors."""
+        ids = set(map(id, self.weights.tensors.values()))
+        names = self.survey.slots.keys() - self.copies.keys() - self._statistics.keys()
+        return [(name, self.values[name]) for name in names if id(self.values[name]) in ids]
+
+    def copy_late(self, name: str) -> None:
+        """Put a copy in the place of a parameter that the running forward is about to write."""
+        self.writes.parameters[name], self.copies[name] = [], _writable(self.values[name], ())
+        for index, kind, attribute in self.survey.slots[name].sites.values():
+            holder(self.twins[index], kind)[attribute] = self.copies[name]
 
     def updates(self, options: Options) -> Tensors:
         """The originals that the call has changed. Raise if they would be lost."""
@@ -63,11 +77,15 @@ class CallState:
         guards.refuse_new_buffers(self.survey, self.twins)
         after = self._buffers()
         state = {key: value.detach() for key, value in self.weights.state.items()} | after
-        certain = self._certain.union(self.weights.certain)
+        # Where values cannot be read, a link may return state that has not changed.
+        certain = self._certain.union(
+            [k for k, v in self.weights.state.items() if private.has_values(v)]
+        )
         training = not returned and any([twin.training for twin in self.twins])  # noqa: C419
         updates = changed(tensors, state, certain, returned, training)
         if self._attributes is not None:
-            for key in self._attributes.settle(options.method, list(updates)):
+            rebound = [key for key in updates if after.get(key) is not self.copies.get(key)]
+            for key in self._attributes.warn_of_lost(options.method, rebound):
                 del updates[key]
             frozen = self._frozen_parameters()
             kept = [key for key in updates if key in after and key not in certain]
@@ -83,7 +101,8 @@ class CallState:
 
     def _held(self, name: str) -> Any:
         index, kind, attribute = self.survey.slots[name].sites[name]
-        return dict.get(holder(self.twins[index], kind), attribute)
+        held = holder(self.twins[index], kind)
+        return dict.get(held, attribute) if isinstance(held, dict) else held.get(attribute)
 
     def _buffers(self) -> Tensors:
         """By key, the buffers that the call may have changed, if the originals can hold them."""
@@ -130,6 +149,22 @@ class CallState:
             if is_state and not private.is_unwritten(new) and surely_differ(self.values[name], new):
                 found[name] = new.detach()
         return found
+
+
+def _buffers(survey: Survey) -> list[tuple[str, bool]]:
+    """Each buffer, and whether it is a statistic of one of torch's norm layers and nothing else."""
+    found = []
+    for name, slot in survey.slots.items():
+        index, kind, attribute = slot.sites[name]
+        if kind == BUFFERS:
+            is_statistic = norm_layers.is_statistic(survey.modules[index], attribute)
+            found.append((name, is_statistic and len(slot.sites) == 1))
+    return found
+
+
+def _norms(survey: Survey) -> list[int]:
+    layers = enumerate(survey.modules)
+    return [i for i, m in layers if isinstance(m, private.NORM_LAYER) and m.__dict__[BUFFERS]]
 
 
 def _writable(weight: Tensor, arguments: object) -> Tensor:

@@ -1,24 +1,20 @@
 """The weights of one call: deriving them, and seating them in its replica."""
 
-import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._base import torch_private as private
-from .._base.product import Operation
 from .._base.protocol import Tensors
 from .._base.torch_private import PARAMETERS
-from .._weights.acting import acting_links, run_layer
-from .._weights.chain import Chain
-from .._weights.derive import Derivation, varies
-from .._weights.lean import Lean
+from .._modules.operations import operation_of
+from .._weights.deferred.backward import recomputing_weights
+from .._weights.deferred.rows import Rows
+from .._weights.deferred.weight import Deferred, replaying, run_layer
+from .._weights.derive import Derivation, weights_of
 from .._weights.plan import Plan
-from .._weights.random import REDRAWN
-from .._weights.rows import Rows, member_keys, require_batch_first
-from .._weights.unbuilt import Unbuilt
 from .options import Options
 
 
@@ -44,25 +40,17 @@ class CallWeights(Derivation):
         super().__init__(plan, tensors, options.training, options.generator)
         eager = not torch.compiler.is_compiling()
         self._is_lazy = options.lazy and eager and not private.in_torch_func()
-        self._unbuilt: list[Unbuilt] = []
-        self._operations: dict[str, Operation] = {}
+        self._deferred: list[Deferred] = []
         self._rows = None
         if options.rows is not None:
             self._rows = Rows(options.rows, arguments if options.method is None else None)
-        # A checkpoint around the whole call does not rewind an explicit generator.
-        generator = options.generator if eager and private.in_backward() else None
-        before = None if generator is None else generator.get_state()
         if eager and plan.stacks and not options.lazy and private.is_eager_autograd():
             self._derive_stacks(written)
-        for name, chain in plan.ordered.items():
-            if name not in self.values:
-                self._derive(chain, name in written)
-        if generator is not None and before is not None and not generator.get_state().equal(before):
-            generator.set_state(before)
-            raise RuntimeError(REDRAWN)
-        for name in plan.survey.slots:
-            if name not in self.values:
-                self.values[name] = tensors[name]
+        if eager and options.generator is not None:  # For a checkpoint around the whole call.
+            replaying(options.generator, [], self._derive_rest, written)
+        else:
+            self._derive_rest(written)
+        self.values = {**tensors, **self.values}
 
     def _derive_stacks(self, written: Collection[str]) -> None:
         modules, owners = self.plan.survey.modules, self.plan.owners
@@ -73,99 +61,78 @@ class CallWeights(Derivation):
                 weights, state = stack.derive(self.tensors, self.context(stack.chain)) or ({}, {})
                 self.values.update(weights)
                 self.state.update(state)
-                self.certain += state
 
-    def _derive(self, chain: Chain, is_written: bool) -> None:
-        plan, acting, operation = self.plan, 0, None
-        slot = plan.survey.slots.get(chain.name)
-        if slot is not None and not is_written:
-            acting, operation = acting_links(
-                chain, slot, plan.survey.modules[plan.owners[chain.name]]
-            )
-        start = len(chain.links) - acting
-        if self._is_lazy and start and not is_written and self._can_wait(chain.name):
-            given, ctx = self.given(chain), self.context(chain)
-            if not varies(chain, given, ctx.training, acting):
-                self.values[chain.name] = Unbuilt(chain, given, ctx, start)
-        value = self.value(chain, acting) if self._rows is None else self._by_row(chain, acting)
-        if isinstance(value, Unbuilt):
-            self._unbuilt.append(value)
-            if operation is not None and acting:
-                self._operations[chain.name] = operation
+    def _derive_rest(self, written: Collection[str]) -> None:
+        for name, weight in self.plan.fact(weights_of, tuple(written)).items():
+            if name not in self.values:
+                if self._rows is not None:
+                    self._rows.require_adapters_last(self.plan, weight.chain, weight.start)
+                value = self.derive(weight, self._is_lazy)
+                if self._rows is not None:
+                    self._rows.attach(weight.chain, value)
+                if isinstance(value, Deferred):
+                    self._deferred.append(value)
 
-    def _can_wait(self, name: str) -> bool:
-        """Whether a tensor is built when it is read. A recurrent layer lists its own up front."""
-        survey = self.plan.survey
-        if name not in survey.slots or survey.slots[name].kind != PARAMETERS:
-            return False
-        layers = [survey.modules[site[0]] for site in survey.slots[name].sites.values()]
-        return not any(isinstance(layer, nn.RNNBase) for layer in layers)
-
-    def _by_row(self, chain: Chain, acting: int) -> Tensor | Unbuilt:
-        assert self._rows is not None
-        adapts = [bool(member_keys(chain, link)) for link in chain.links]
-        if True not in adapts:
-            return self.value(chain, acting)
-        first = adapts.index(True)
-        if first < len(adapts) - acting or False in adapts[first:]:
-            raise ValueError(self._rows.no_weight(chain))
-        require_batch_first(self.plan, chain.name)
-        value: Any = self.value(chain, acting)
-        value.rows = self._rows
-        return value  # type: ignore[no-any-return]
+    def built_by_path(self) -> Tensors:
+        """The derived parameters that are not deferred, under each of their names."""
+        values, paths = self.values, self.plan.fact(_derived_paths)
+        return {path: values[name] for path, name in paths if isinstance(values[name], Tensor)}  # type: ignore[misc]
 
     def seated(self) -> dict[str, Any]:
-        """What a replica holds, by first name. A value that is no tensor is called to get one."""
+        """What a replica holds, by first name."""
         if not torch.compiler.is_dynamo_compiling():
-            return dict(self.values)
+            return self.values
         # The compiler drops a weight that nothing reads.
-        return {k: v() if isinstance(v, Unbuilt) else v for k, v in self.values.items()}
+        return {k: v.read() if isinstance(v, Deferred) else v for k, v in self.values.items()}
 
     def prepare(self, twins: list[Any]) -> None:
-        """Prepare the modules of a replica that hold a weight which is not built."""
-        tracing = torch.compiler.is_dynamo_compiling()
-        for weight in self._unbuilt:
-            name = weight.chain.name
-            for index, _, _ in () if tracing else self.plan.survey.slots[name].sites.values():
+        """Prepare the modules of a replica that hold a deferred weight."""
+        survey, tracing = self.plan.survey, torch.compiler.is_dynamo_compiling()
+        for weight in () if tracing else self._deferred:
+            for index, _, _ in survey.slots[weight.chain.name].sites.values():
                 state = twins[index].__dict__
                 if type(state[PARAMETERS]) is not BuiltOnRead:
                     state[PARAMETERS] = BuiltOnRead(state[PARAMETERS])
-        for weight in self._unbuilt:
-            operation = self._operations.get(weight.chain.name)
-            if operation is not None:
-                state = twins[self.plan.owners[weight.chain.name]].__dict__
-                state["forward"] = _Forward(weight, operation, state[PARAMETERS]).forward
+        for weight in self._deferred:
+            index = self.plan.owners[weight.chain.name]
+            acts = weight.start < len(weight.chain.links)
+            if acts and (operation := operation_of(survey.modules[index])) is not None:
+                state = twins[index].__dict__
+                state["forward"] = _ActingForward(weight, operation, state[PARAMETERS])
 
-    def around(self, forward: Callable[[], Any]) -> Callable[[], Any]:
-        """The forward, inside whatever these weights need."""
-        return functools.partial(self._lazily, forward) if self._is_lazy else forward
-
-    def _lazily(self, forward: Callable[[], Any]) -> Any:
-        # Another hook, such as a checkpoint's, keeps the weights out of memory in its own way.
-        lean = Lean() if private.saving_hook() is None and torch.is_grad_enabled() else None
-        try:
-            output = forward()
-        finally:
-            if lean is not None:
-                lean.close()
-        for weight in self._unbuilt:
-            weight.refuse_written()
+    def run(self, forward: Callable[[], Any]) -> Any:
+        """Run the forward, and refuse it if it wrote into a deferred weight."""
+        output = recomputing_weights(forward) if self._is_lazy else forward()
+        for weight in self._deferred:
+            weight.refuse_lost_write()
         return output
 
 
-class _Forward:
+def _derived_paths(plan: Plan) -> list[tuple[str, str]]:
+    survey = plan.survey
+    return [
+        (survey.paths[index] + attribute, name)
+        for name in plan.chains
+        for index, kind, attribute in survey.slots[name].sites.values()
+        if kind != private.BUFFERS  # Those come with the state.
+    ]
+
+
+class _ActingForward:
     """Holds the layer's parameters but not the layer, so that no cycle keeps weights alive."""
 
-    def __init__(self, weight: Unbuilt, operation: Operation, parameters: dict[str, Any]) -> None:
+    def __init__(self, weight: Deferred, operation: Any, parameters: dict[str, Any]) -> None:
         self.weight, self.operation, self.parameters = weight, operation, parameters
         self.seated = dict.get(parameters, "weight")
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    @property
+    def __func__(self) -> Callable[..., Tensor]:  # For a hook that wraps the layer's method.
+        return lambda layer, *args, **kwargs: self(*args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         is_replaced = dict.get(self.parameters, "weight") is not self.seated  # As by a hook.
         weight = self.parameters["weight"] if is_replaced else self.weight
-        return run_layer(
-            weight, self.operation, self.parameters.get("bias"), *args, *kwargs.values()
-        )
+        return run_layer(weight, self.operation, self.parameters.get("bias"), *args, **kwargs)
 
 
 class BuiltOnRead(dict[str, Any]):
@@ -173,14 +140,14 @@ class BuiltOnRead(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         value = dict.__getitem__(self, name)
-        return value() if isinstance(value, Unbuilt) else value
+        return value.read() if isinstance(value, Deferred) else value
 
     def __iter__(self) -> Any:  # Without this, dict(self) would bypass __getitem__.
         return super().__iter__()
 
     def get(self, name: str, default: Any = None) -> Any:
         value = dict.get(self, name, default)
-        return value() if isinstance(value, Unbuilt) else value
+        return value.read() if isinstance(value, Deferred) else value
 
     def items(self) -> Any:
         return [(name, self[name]) for name in self]

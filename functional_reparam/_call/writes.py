@@ -3,7 +3,7 @@
 Copying every parameter on every call would double a model's memory. So the rule is: a function
 that changes anything in place, and gets past autograd or calls a helper that does, gets copies of
 all parameters that it names. A frozen parameter needs no way past autograd. A wrong guess costs a
-copy, and a missed write is reported after the call, unless it goes through `.data`.
+copy. What the rule misses, `trial.py` sees in the first call, and a guard reports in later ones.
 """
 
 import functools
@@ -11,13 +11,15 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from .._base import torch_private as private
+from .._base.code import cached_by_class
 from .._base.torch_private import CHILDREN, PARAMETERS
 from .._modules.layers import is_stock
 from .._modules.survey import Survey
-from .bytecode import Reading, methods_named, reached, reading_of
+from .._replica.bytecode import Reading, methods_named, reached, reading_of
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _FUNCTIONS = frozenset({FunctionType, MethodType, functools.partial})
@@ -67,10 +69,13 @@ class Writes(NamedTuple):
 
 def find_writes(survey: Survey, method: str | None = None, derived: Any = ()) -> Writes:
     """Read the code that a call reaches. `derived` holds the names that have a chain."""
-    written: dict[str, list[int]] = {}
-    by_class, statistics = _of_classes(frozenset(map(type, survey.modules)), method)
-    for index, module in enumerate(survey.modules):
-        code = _with_instance(by_class[type(module)], module)
+    if torch.compiler.is_dynamo_compiling():  # It runs `_while_tracing` outside its trace.
+        names, statistics = _while_tracing(survey.modules[0], method, tuple(derived))
+        return Writes({name: [] for name in names}, statistics)
+    written: dict[str, list[int]] = {name: [] for name in sorted(survey.fact(seen_writes))}
+    suspects, statistics = survey.fact(_suspects, method)
+    for index, code in suspects:
+        code = _with_instance(code, survey.modules[index])
         statistics = statistics or not _STATISTICS.isdisjoint(code.names)
         if code.mutated:
             for name in dict.fromkeys(_named(survey, index, code, derived)):
@@ -78,11 +83,13 @@ def find_writes(survey: Survey, method: str | None = None, derived: Any = ()) ->
     return Writes(written, statistics)
 
 
+def seen_writes(survey: Survey) -> set[str]:
+    """As a fact of the survey, the parameters that a trial has seen written."""
+    return set()
+
+
 @private.constant_while_tracing
-def writes_while_tracing(
-    module: nn.Module, method: str | None, derived: tuple[str, ...]
-) -> tuple[tuple[str, ...], bool]:
-    """`find_writes`, run outside dynamo's trace."""
+def _while_tracing(module: nn.Module, method: str | None, derived: Any) -> tuple[Any, bool]:
     found = find_writes(Survey(module), method, derived)
     return tuple(sorted(found.parameters)), found.statistics
 
@@ -132,8 +139,21 @@ def _with_instance(code: Code, module: nn.Module) -> Code:
     return code
 
 
-@functools.lru_cache(maxsize=256)
-def _of_classes(classes: frozenset[type], method: str | None) -> tuple[dict[type, Code], bool]:
+def _suspects(survey: Survey, method: str | None) -> tuple[list[tuple[int, Code]], bool]:
+    """The modules that may write, with their class's code, and whether any names statistics."""
+    by_class, statistics = _of_classes(set(map(type, survey.modules)), method)
+    suspects = [
+        (index, by_class[type(module)])
+        for index, module in enumerate(survey.modules)
+        if by_class[type(module)].mutated
+        or isinstance(module, _EMBEDDINGS)
+        or any(private.HOOKS_OF(vars(module)))
+        or any(map(callable, vars(module).values()))
+    ]
+    return suspects, statistics or any(_STATISTICS & code.names for code in by_class.values())
+
+
+def _of_classes(classes: set[type], method: str | None) -> tuple[dict[type, Code], bool]:
     """Each class's `forward` with the methods that it mentions, and those that others call.
 
     In the latter only writes through `.data` count, as the others are reported after the call.
@@ -148,7 +168,7 @@ def _of_classes(classes: frozenset[type], method: str | None) -> tuple[dict[type
     return found, statistics
 
 
-@functools.lru_cache(maxsize=1024)
+@cached_by_class
 def _of_forward(cls: type) -> Code:
     codes = [_code_of(reading, cls) for _, reading in reached([cls], ["forward"])]
     return functools.reduce(Code.merged, codes, Code(names=frozenset({"forward"})))

@@ -1,6 +1,5 @@
 """The layers that are known to do nothing with their weight but multiply by it."""
 
-import functools
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._base import torch_private as private
+from .._base.code import cached_by_class
 from .._base.layout import IN_OUT, LOOKUP, OUT_IN
 from .._base.product import Operation, Product, promoted
 from .._base.rows import from_rows
@@ -20,9 +20,12 @@ LINEAR = (Operation(OUT_IN), Operation(IN_OUT))
 def operation_of(layer: Any, cls: type | None = None) -> Operation | None:
     """What a layer does with its `weight`, or None if its class may do anything else."""
     cls = cls or type(layer)
-    stock = _stock_class(cls) if torch.compiler.is_compiling() else _cached_stock_class(cls)
-    if stock is None:
+    if cls is nn.Linear:
+        return LINEAR[0]
+    place = _stock_place(cls) if torch.compiler.is_compiling() else _cached_stock_place(cls)
+    if place is None:
         return None
+    stock = cls.__mro__[place]
     if stock is nn.Embedding:
         has_extras = layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse
         return None if has_extras else Lookup(layer.padding_idx)
@@ -31,16 +34,17 @@ def operation_of(layer: Any, cls: type | None = None) -> Operation | None:
     return LINEAR[0 if stock is nn.Linear else 1]
 
 
-def _stock_class(cls: Any) -> Any:
-    for base in cls.__mro__:
+def _stock_place(cls: Any) -> int | None:
+    """Where in the MRO the known layer is whose forward a class keeps."""
+    for place, base in enumerate(cls.__mro__):
         if base in (nn.Linear, nn.Embedding, *CONVOLUTIONS) or is_conv1d(base):
             methods = ["forward", private.CONVOLVE] if base in CONVOLUTIONS else ["forward"]
             same = [getattr(cls, name) is getattr(base, name) for name in methods]
-            return base if all(same) else None
+            return place if all(same) else None
     return None
 
 
-_cached_stock_class = functools.lru_cache(maxsize=1024)(_stock_class)
+_cached_stock_place = cached_by_class(_stock_place)
 
 
 class _NotFused(Operation):

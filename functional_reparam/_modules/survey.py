@@ -1,16 +1,18 @@
 """The tensors of a module tree: their names, their ties and where they sit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.jit import ScriptModule
 
 from .._base.errors import call_it, describe, suggest
 from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS
 
 ATTRIBUTES = ""
+_Fact = TypeVar("_Fact")
 
 # A module's index in the survey, the dict that holds the tensor there, and its name in that dict.
 Site: TypeAlias = tuple[int, str, str]
@@ -31,7 +33,20 @@ class Slot:
         return self.tensor.requires_grad and self.kind != BUFFERS
 
 
-class Survey:
+class Remembering:
+    """Keeps what functions find out about it. `plan_cache` says what that may depend on."""
+
+    facts: dict[Any, Any]
+
+    def fact(self, find: Callable[..., _Fact], *args: Hashable) -> _Fact:
+        """Return `find(self, *args)`, which must hold no module, class or tensor."""
+        if is_compiling():
+            return find(self, *args)
+        found: Any = self.facts.get((find, args))
+        return self.facts.setdefault((find, args), find(self, *args)) if found is None else found  # type: ignore[no-any-return]
+
+
+class Survey(Remembering):
     """One walk over a module tree.
 
     Attributes:
@@ -49,7 +64,7 @@ class Survey:
         self.slots: dict[str, Slot] = {}
         self.aliases: dict[str, Slot] = {}
         self.index_of: dict[int, int] = {}
-        self.has_adopted = False
+        self.has_adopted, self.facts = False, {}
         self.by_path: dict[str, int] = {}
         self.by_id: dict[int, Slot] = {}
         self.known_tensors: list[Tensor] | None = None

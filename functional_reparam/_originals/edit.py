@@ -173,7 +173,7 @@ def _drop_orphans(plan: Plan, positions: dict[str, set[int]], result: dict[str, 
             continue
         for position, link in enumerate(chain.links):
             if position not in positions.get(name, ()):
-                owned.update(link.keys.values(), link.inputs.values(), link.transform._sources)
+                owned.update(link.keys.values(), link.inputs.values(), link.traits.sources)
 
 
 def _positions(plan: Plan, transforms: Transforms, removed: Any) -> dict[str, set[int]]:

@@ -79,9 +79,10 @@ def _started(plan: Plan, generator: torch.Generator | None) -> tuple[Tensors, di
     slots, statistics = plan.survey.slots, statistics_of(plan.survey)
     tensors = {name: slot.tensor for name, slot in slots.items() if name not in plan.chains}
     chains: dict[str, Chain] = {}
+    derived: Tensors = {}
     for chain in in_starting_order(plan):
         weight = slots[chain.name].tensor
-        chains[chain.name], stored = start(plan, chain, weight, tensors, 0, generator)
+        chains[chain.name], stored = start(plan, chain, weight, tensors, 0, generator, derived)
         tensors |= stored
     roles: dict[str, Role] = {}
     for name, slot in slots.items():

@@ -74,12 +74,12 @@ def _relevant(plan: Plan, tensors: Tensors, varying: Tensors) -> Tensors:
         hidden: dict[str, Tensor] = {}
         kept = None  # What the masks after the present link leave of it.
         for link in reversed(chain.links):
-            if not link.transform._entrywise:
+            if not link.traits.entrywise:
                 kept = None
                 continue
-            for key in [link.keys[field] for field in link.transform._entry_fields]:
+            for key in [link.keys[field] for field in link.traits.entry_fields]:
                 hidden |= {} if kept is None else {key: kept}
-            key = link.keys.get(link.transform._mask_field or "", "")
+            key = link.keys.get(link.traits.mask or "", "")
             if key in tensors and key not in varying and key not in chain.upstream:
                 kept = tensors[key] != 0 if kept is None else kept & (tensors[key] != 0)
         hidden |= {} if kept is None else {chain.name: kept}

@@ -54,10 +54,13 @@ def start(
     tensors: Tensors,
     fresh_from: int,
     generator: torch.Generator | None,
+    derived: Tensors | None = None,
 ) -> tuple[Chain, Tensors]:
     """Invert a chain around the shared tensors that exist already."""
     try:
-        chain, stored, _ = invert(chain, weight, tensors, fresh_from, generator, plan.holders)
+        chain, stored, _ = invert(
+            chain, weight, tensors, fresh_from, generator, plan.holders, derived
+        )
     except Exception as error:
         for key in chain.shared:
             if (first := plan.holders[key][0]).name != chain.name:
@@ -76,7 +79,7 @@ def warn_of_unclaimed_stacks(chains: Iterable[Chain]) -> None:
         if len(chain.shape) < 3 or chain.shape[0] == 1 or layout.batch_dims:
             continue
         is_unclaimed = not layout.known or min(layout.out_dim, layout.in_dim) > 0
-        if is_unclaimed and any(link.transform._needs_outputs for link in chain.links):
+        if is_unclaimed and any(link.traits.uses_layout for link in chain.links):
             found.append(chain)
     if found:
         count = len(found[0].shape) - 2

@@ -4,11 +4,10 @@ import copy
 import functools
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from operator import itemgetter
 from types import FunctionType, MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._base import torch_private as private
 from .._base.torch_private import BOOKKEEPING, HOOKS
@@ -24,8 +23,6 @@ _NOT_ATTRIBUTES = BOOKKEEPING | {
     private.RNN_WEIGHT_REFS,
     private.COMPILED_CALL,
 }
-HOOKS_OF = itemgetter(*HOOKS)
-_CONTAINERS = sum(type(value) not in ATOMS for value in vars(nn.Module()).values())
 # Backward hooks run after the call, when only the user's own objects are of any use to them.
 _REBOUND_HOOKS = [key for key in HOOKS if key not in private.BACKWARD_HOOKS]
 
@@ -38,12 +35,12 @@ def rebind(
     if not (search.attributes or search.references.leading):
         return None
     stand_ins: dict[int, Any] = {key: copy.copy(old) for key, old in search.containers.items()}
-    stand_ins |= {key: twins[index] for key, index in survey.index_of.items()}
+    stand_ins.update(zip(survey.index_of, twins, strict=True))
     names = search.names
 
     def replacement(key: int) -> object:
         value = stand_ins[key] if key in stand_ins else tensors[names[key]]
-        return value if key in stand_ins or isinstance(value, Tensor) else value()
+        return value if key in stand_ins or isinstance(value, Tensor) else value.read()
 
     other = _deep_copier(search.references.tensors) if lasting else None
     rebinder = Rebinder(search.references, replacement, other)
@@ -53,7 +50,7 @@ def rebind(
     for index, attribute, value in search.attributes:
         if lasting or search.references.leads_back(value):
             twins[index].__dict__[attribute] = rebinder(value)
-    for index, function in search.forwards:
+    for index, function in search.forwards if search.references.leading else ():
         if search.references.leads_back(function):
             twin = twins[index]
             twin.__dict__["forward"] = MethodType(rebinder(function), twin)
@@ -67,23 +64,19 @@ class Search:
     """The attributes of a tree that a copy cannot simply share, and where they lead."""
 
     def __init__(self, survey: Survey) -> None:
-        self.attributes: list[tuple[int, str, Any]] = []
-        self.containers: dict[int, Any] = {}
-        self.forwards: list[tuple[int, FunctionType]] = []
-        self._stock = set(filter(is_stock, set(map(type, survey.modules))))
-        for index, module in enumerate(survey.modules):
-            state = module.__dict__
-            # Most layers hold nothing but numbers and torch's own containers.
-            is_bare = type(module) in self._stock and not any(HOOKS_OF(state))
-            if (
-                is_bare
-                and len(state) - sum(map(ATOMS.__contains__, map(type, state.values())))
-                == _CONTAINERS
-            ):
-                continue
-            if not private.is_compile_wrapper(module):
-                self._collect(index, module)
-        roots = [value for _, _, value in self.attributes] + [f for _, f in self.forwards]
+        modules, (places, custom) = survey.modules, survey.fact(_places)
+        held = [(index, key, modules[index].__dict__[key]) for index, key in places]
+        # Most are a tuple of numbers, or one of a module's empty containers of hooks.
+        self.attributes = [
+            (index, key, value)
+            for index, key, value in held
+            if (objects_in(value) if type(value) is tuple else key not in BOOKKEEPING or value)
+        ]
+        roots = [value for _, _, value in self.attributes]
+        self.containers = {id(value): value for value in roots if type(value) in MUTABLE}
+        forwards = [(index, type(modules[index]).forward) for index in custom]
+        self.forwards = [(index, f) for index, f in forwards if isinstance(f, FunctionType)]
+        roots += [function for _, function in self.forwards]
         for container in self.containers.values():
             roots += objects_in(container)
         self.names = names = dict(zip(map(id, survey.tensors()), survey.slots, strict=True))
@@ -95,20 +88,20 @@ class Search:
                     "own values and get no gradient. Take the view inside forward."
                 )
 
-    def _collect(self, index: int, module: nn.Module) -> None:
+
+def _places(survey: Survey) -> tuple[list[tuple[int, str]], list[int]]:
+    """The attributes that are no atoms, and the modules that run a forward of the user's."""
+    places, custom = [], []
+    for index, module in enumerate(survey.modules):
         state = module.__dict__
-        keys = [key for key in state.keys() - _NOT_ATTRIBUTES if type(state[key]) not in ATOMS]
-        if any(HOOKS_OF(state)):
-            keys += [key for key in _REBOUND_HOOKS if state[key]]
-        for key in keys:
-            value = state[key]
-            self.attributes.append((index, key, value))
-            if type(value) in MUTABLE:
-                self.containers[id(value)] = value
-        if type(module) not in self._stock and "forward" not in module.__dict__:
-            function = type(module).forward
-            if isinstance(function, FunctionType):
-                self.forwards.append((index, function))
+        if not private.is_compile_wrapper(module):
+            keys = [
+                key for key in state if key not in _NOT_ATTRIBUTES and type(state[key]) not in ATOMS
+            ]
+            keys += _REBOUND_HOOKS if any(private.HOOKS_OF(state)) else ()
+            places += [(index, key) for key in keys]
+            custom += [index] * (not is_stock(type(module)) and "forward" not in state)
+    return places, custom
 
 
 def _deep_copier(tensors: list[Tensor]) -> Callable[[Any], Any]:

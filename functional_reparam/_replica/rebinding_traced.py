@@ -3,7 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Mapping
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .._base import torch_private as private
 from .._base.torch_private import BOOKKEEPING, BUFFERS
 from .._modules.survey import Survey
+from .bytecode import methods_named, reached
 from .rebinding import MUTABLE, Search
 from .references import objects_in
 
@@ -28,9 +29,26 @@ def rebind_traced(survey: Survey, twins: list[Any], tensors: Mapping[str, Any]) 
         if group not in copied:
             copied[group] = _traced(survey.modules[index].__dict__[key], stand_ins)
         twins[index].__dict__[key] = copied[group]
+    # Dynamo knows a function's closure and globals only if it was reached from a real class.
+    for index, name in _methods_in_use(survey.modules[0]):
+        method = getattr(type(survey.modules[index]), name)
+        twins[index].__dict__[name] = functools.partial(method, twins[index])
     for twin in twins:
         if twin.__dict__[BUFFERS] and type(twin).register_buffer is nn.Module.register_buffer:
             twin.__dict__["register_buffer"] = _RegisterBuffer(twin)
+
+
+@private.constant_while_tracing
+def _methods_in_use(module: nn.Module) -> tuple[tuple[int, str], ...]:
+    modules = Survey(module).modules
+    names = {name for _, code in reached(map(type, modules), ["forward"]) for name in code.names}
+    return tuple(
+        (index, name)
+        for index, each in enumerate(modules)
+        for name in sorted({"forward", *names} - vars(each).keys())
+        if [type(method) for method in methods_named(type(each), name)[:1]] == [FunctionType]
+        if name[:2] != "__"
+    )
 
 
 @private.constant_while_tracing

@@ -7,7 +7,7 @@ would run that module's own weights.
 import functools
 import logging
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import (
     BuiltinMethodType,
@@ -26,6 +26,7 @@ from .._base.torch_private import view_base
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 SEQUENCES = (list, tuple, set, frozenset, deque)
+_PLAIN = frozenset({dict, OrderedDict, set, list, tuple})
 _OPAQUE = (type, ModuleType, logging.Logger, Tensor)
 # How many objects and functions deep the search goes. Containers do not count.
 _DEPTH = 6
@@ -58,7 +59,8 @@ class References:
             depth += not isinstance(value, (dict, *SEQUENCES, CellType))
             if depth <= _DEPTH:
                 for part in _parts(value):
-                    if type(part) not in ATOMS:
+                    is_empty = type(part) in _PLAIN and not part and id(part) not in self.targets
+                    if type(part) not in ATOMS and not is_empty:
                         parents.setdefault(id(part), []).append(value)
                         queue.append((part, depth))
         pending = [key for key in parents if key in self.targets]

@@ -5,12 +5,11 @@ other threads, interrupts and recomputed checkpoints can all see. A replica is p
 and keeps its tensors for as long as autograd needs it.
 """
 
-import contextlib
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from itertools import chain
-from typing import Any, TypeAlias
+from itertools import repeat, starmap
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +18,8 @@ from .._base import torch_private as private
 from .._base.torch_private import BUFFERS, CHILDREN, HOOKS, NON_PERSISTENT, PARAMETERS
 from .._modules.survey import Survey
 from .collectors import Collectors
-from .rebinding import HOOKS_OF, rebind
+from .rebinding import rebind
 from .rebinding_traced import rebind_traced
-
-# For each module, an empty container for each of those that torch keeps in it.
-Blanks: TypeAlias = list[dict[str, Any]]
 
 
 class Replica:
@@ -31,10 +27,9 @@ class Replica:
 
     Args:
         survey: The tree to copy.
-        tensors: One value for each of its slots. A value that is no tensor is called to get one.
+        tensors: One value for each of its slots. A value that is no tensor has a `read` for one.
         training: The mode of every copy, or None to keep each module's own.
         lasting: Make an independent ordinary module, with all other attributes deep-copied.
-        spares: Where replicas of this tree leave the empty containers that they have not used.
 
     Attributes:
         modules: The copies, in the survey's order.
@@ -46,87 +41,57 @@ class Replica:
         tensors: Mapping[str, Any],
         training: bool | None = None,
         lasting: bool = False,
-        spares: list[Blanks] | None = None,
     ) -> None:
         self._collectors: Collectors | None = None
-        self._spares, self._blanks = spares, _take_blanks(spares, len(survey.modules))
-        self.modules = _copies(survey, training, self._blanks)
-        for name, slot in survey.slots.items():
-            for index, kind, attribute in slot.sites.values():
-                state = self.modules[index].__dict__
-                (state[kind] if kind else state)[attribute] = tensors[name]
+        self.modules = twins = _copies(survey, training)
+        for name, index, kind, attribute in survey.fact(_seats):
+            state = twins[index].__dict__
+            (state[kind] if kind else state)[attribute] = tensors[name]
         if torch.compiler.is_dynamo_compiling():
             rebind_traced(survey, self.modules, tensors)
         else:
             self._collectors = rebind(survey, self.modules, tensors, lasting)
-        if torch.compiler.is_compiling() or any(
-            map(_keeps_references, set(map(type, survey.modules)))
-        ):
-            self._refresh(survey, lasting)
-
-    def _refresh(self, survey: Survey, lasting: bool) -> None:
-        for module, twin in zip(survey.modules, self.modules, strict=True):
-            if isinstance(module, nn.RNNBase):
-                _refresh_rnn(twin, lasting)
-            elif private.is_compile_wrapper(module):
-                transformed = private.in_torch_func() or torch.compiler.is_compiling()
-                private.rewrap_compiled(twin, module, compiled=lasting or not transformed)
+        for index in survey.fact(_holding_references):
+            if isinstance(twins[index], nn.RNNBase):
+                _refresh_rnn(twins[index], lasting)
+            else:
+                is_plain = not (private.in_torch_func() or torch.compiler.is_compiling())
+                private.rewrap_compiled(twins[index], survey.modules[index], lasting or is_plain)
 
     def run(self, forward: Callable[[], Any]) -> Any:
         """Run a call of the copies, and hand what it collects to the user's own collectors."""
-        output = forward() if self._collectors is None else self._collectors.collecting(forward)
-        if (
-            self._spares is not None
-            and not self._spares
-            and not torch.compiler.is_compiling()
-            and _are_empty(self._blanks)
-        ):
-            self._spares.append(self._blanks)
-        return output
+        return forward() if self._collectors is None else self._collectors.collecting(forward)
 
 
-def _keeps_references(cls: type) -> bool:
-    return issubclass(cls, nn.RNNBase) or cls.__name__ == private.COMPILE_WRAPPER
+def _seats(survey: Survey) -> list[tuple[str, int, str, str]]:
+    return [(name, *site) for name, slot in survey.slots.items() for site in slot.sites.values()]
 
 
-def _take_blanks(spares: list[Blanks] | None, count: int) -> Blanks:
-    """Making a dozen empty dicts for each module would cost more than all the rest of a replica.
-
-    Those of an earlier replica serve again if they are still empty. Only one call has them at a
-    time.
-    """
-    if spares:
-        with contextlib.suppress(IndexError):  # Another thread was faster.
-            if _are_empty(blanks := spares.pop()):
-                return blanks
-    return [
-        {BUFFERS: {}, CHILDREN: {}, NON_PERSISTENT: set()} | {key: OrderedDict() for key in HOOKS}
-        for _ in range(count)
-    ]
+def _holding_references(survey: Survey) -> list[int]:
+    layers = enumerate(survey.modules)
+    return [i for i, m in layers if isinstance(m, nn.RNNBase) or private.is_compile_wrapper(m)]
 
 
-def _are_empty(blanks: Blanks) -> bool:
-    return not any(chain.from_iterable(map(dict.values, blanks)))
-
-
-def _copies(survey: Survey, training: bool | None, blanks: Blanks) -> list[Any]:
+def _copies(survey: Survey, training: bool | None) -> list[Any]:
     """New module objects, linked as the old ones are. They still hold the old tensors."""
     twins: list[Any] = [object.__new__(type(module)) for module in survey.modules]
     index_of, is_traced = survey.index_of, torch.compiler.is_dynamo_compiling()
-    for module, twin, blank in zip(survey.modules, twins, blanks, strict=True):
-        old, state = module.__dict__, twin.__dict__
-        state.update(old)
-        state.update(blank)
-        state[PARAMETERS] = old[PARAMETERS].copy()
-        if old[BUFFERS] or old[NON_PERSISTENT]:
-            state[BUFFERS], state[NON_PERSISTENT] = old[BUFFERS].copy(), set(old[NON_PERSISTENT])
-        if old[CHILDREN]:
-            state[CHILDREN] = {
-                name: None if child is None else twins[index_of[id(child)]]
-                for name, child in old[CHILDREN].items()
-            }
-        if is_traced or any(HOOKS_OF(old)):
-            state.update({key: old[key].copy() for key in HOOKS if old[key]})
+    blanks = None if is_traced else starmap(OrderedDict, repeat(()))
+    for module, twin in zip(survey.modules, twins, strict=True):
+        old = module.__dict__
+        if blanks is None:
+            state = twin.__dict__
+            state.update(old)
+        else:  # A whole copy takes half the time.
+            object.__setattr__(twin, "__dict__", state := old.copy())
+        if blanks is None or any(private.HOOKS_OF(old)):
+            state.update({key: old[key].copy() if old[key] else OrderedDict() for key in HOOKS})
+        else:
+            state.update(zip(HOOKS, blanks))  # noqa: B905  # A keyword would double its cost.
+        state[PARAMETERS], state[BUFFERS] = {**old[PARAMETERS]}, {**old[BUFFERS]}
+        state[NON_PERSISTENT], state[CHILDREN] = set(old[NON_PERSISTENT]), {}
+        for name, child in old[CHILDREN].items():
+            state[CHILDREN][name] = None if child is None else twins[index_of[id(child)]]
         if training is not None:
             state["training"] = training
         if private.COMPILED_CALL in old:

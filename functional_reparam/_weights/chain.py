@@ -11,13 +11,26 @@ from torch import Tensor
 from .._base.autocast import without_autocast
 from .._base.errors import describe
 from .._base.layout import Layout
-from .._base.protocol import CallContext, Context, Field, Memo, Peer, Tensors, Transform
+from .._base.protocol import (
+    CallContext,
+    Context,
+    Field,
+    Memo,
+    Peer,
+    Tensors,
+    Traits,
+    Transform,
+    has_step,
+    shared_key,
+    traits_of,
+)
 from .._base.tensors import decoded
-from .keys import check_share, key_of, shared_key, two_owners
+from .foreign.adapt import as_stored
+from .keys import check_share, key_of, two_owners
 from .members import PerMember
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Link:
     """A transform in its place.
 
@@ -26,12 +39,16 @@ class Link:
         runs: The same, or its version for a stack of weights.
         keys: The keys of what it owns or borrows, by field.
         inputs: The keys of its `"input"` fields.
+        traits: What it states about itself.
+        is_stateful: Whether it has state, and a `step` that may replace it.
     """
 
     transform: Transform
     runs: Transform
     keys: dict[str, str]
     inputs: dict[str, str]
+    traits: Traits
+    is_stateful: bool
 
     def own(self, tensors: Mapping[str, Tensor]) -> Tensors:
         return {field: tensors[key] for field, key in self.keys.items()}
@@ -58,7 +75,6 @@ class Chain:
         reads: All that the links are given, which is also what other tensors own.
         upstream: For each of those that is itself derived, its chain.
         fields: What is stored for the chain: `declared`, or in its place what derives to it.
-        varies: By mode, whether deriving draws numbers or changes state, once that is known.
     """
 
     def __init__(
@@ -80,7 +96,7 @@ class Chain:
         self.shared: list[str] = []
         for transform in transforms:
             try:
-                self._append(transform._resolved(self._has(transform, stored), not self.links))
+                self._append(as_stored(transform, name, stored, not self.links))
             except Exception as error:
                 self.blame(error, transform)
                 raise
@@ -88,25 +104,21 @@ class Chain:
         self.reads = list(dict.fromkeys([*self.inputs, *owned]))
         self.upstream: dict[str, Chain] = {}
         self.fields = self.declared
-        self.varies: dict[bool, bool] = {}
-
-    def _has(self, transform: Transform, stored: Container[str]) -> Any:
-        return lambda field: key_of(self.name, transform, field) in stored
 
     def _append(self, transform: Transform) -> None:
-        ctx = self.context()
-        is_whole = transform._spans_members or transform._borrowed(ctx)
+        ctx, traits = self.context(), traits_of(transform)
+        is_whole = traits.whole_stack or traits.borrows is not None
         runs = transform if is_whole or not self.layout.batch_dims else PerMember(transform)
         fields = runs.fields(ctx)
         if transform.share is not None:
             check_share(transform, fields, self.title(transform))
         keys = {field: key_of(self.name, transform, field) for field in fields}
         inputs = {field: keys[field] for field in fields if fields[field].role == "input"}
-        if self.links and (inputs or transform._sources):
+        if self.links and (inputs or traits.sources):
             raise ValueError(self.only_first(transform))
         if inputs:
             self.inputs, self.several, self.declared = list(inputs.values()), True, {}
-        elif transform._sources:
+        elif traits.sources:
             self.several = True
         elif not self.links:
             self.declared[self.name] = Field(runs.input_shape(ctx), "input")
@@ -117,7 +129,19 @@ class Chain:
             self.declared[key] = fields[field]
             self.shared += [key] * is_shared
         owned = {field: key for field, key in keys.items() if field not in inputs}
-        self.links.append(Link(transform, runs, owned | transform._borrowed(ctx), inputs))
+        owned |= self._borrowed(transform, traits.borrows)
+        is_stateful = has_step(transform) and "state" in [field.role for field in fields.values()]
+        self.links.append(Link(transform, runs, owned, inputs, traits, is_stateful))
+
+    def _borrowed(self, transform: Transform, field: str | None) -> dict[str, str]:
+        """The keys that a link reads from its equals, by the name under which it gets them."""
+        if field == "x" and self.links:
+            raise ValueError(
+                f"{self.title(transform)} reads stored weights, and must be a first link."
+            )
+        names = [peer.name for peer in self.peers if field and peer.transform == transform]
+        keys = {n: n if field == "x" else key_of(n, transform, field or "") for n in names}
+        return {f"of {name}": key for name, key in keys.items() if name != self.name}
 
     def connect(self, chains: Mapping[str, "Chain"]) -> None:
         """Find which of `chains`, all connected already, derive what the links are given."""
@@ -132,7 +156,7 @@ class Chain:
 
     def with_links(self, transforms: Sequence[Transform], stored: Container[str] = ()) -> "Chain":
         """A chain of these links in the same place."""
-        sources = self.sources if transforms and transforms[0]._sources else ()
+        sources = self.sources if transforms and traits_of(transforms[0]).sources else ()
         chain = Chain(self.name, self.shape, self.layout, transforms, stored, sources, self.peers)
         chain.connect(self.upstream)
         return chain
@@ -153,14 +177,32 @@ class Chain:
 
     def needs(self) -> list[str]:
         """Every stored key that the weight depends on."""
-        parts = [self.upstream[k].needs() if k in self.upstream else [k] for k in self.reads]
-        return list(dict.fromkeys([key for part in parts for key in part]))
+        found: dict[str, None] = {}
+        pending, seen = [(self, key) for key in self.reads[::-1]], set()
+        while pending:
+            chain, key = pending.pop()
+            if key not in chain.upstream:
+                found[key] = None
+            elif key not in seen:
+                seen.add(key)
+                pending += [(chain.upstream[key], each) for each in chain.upstream[key].reads[::-1]]
+        return list(found)
 
-    def given(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """What the links are given in eval mode, from the originals."""
+    def given(
+        self, tensors: Mapping[str, Tensor], derived: Tensors | None = None
+    ) -> Mapping[str, Tensor]:
+        """What the links are given in eval mode. `derived` keeps each source that it takes."""
         if not self.upstream:
             return tensors
-        return {**tensors, **{key: chain.weight(tensors) for key, chain in self.upstream.items()}}
+        derived = {} if derived is None else derived
+        sources = {key: chain.eval_weight(tensors, derived) for key, chain in self.upstream.items()}
+        return {key: (sources if key in sources else tensors)[key] for key in self.reads}
+
+    def eval_weight(self, tensors: Mapping[str, Tensor], derived: Tensors) -> Tensor:
+        """`weight`, unless `derived` has it already."""
+        if self.name not in derived:
+            derived[self.name] = self.build(self.given(tensors, derived), self.context())[0]
+        return derived[self.name]
 
     def weight(self, tensors: Mapping[str, Tensor], stop: int | None = None) -> Tensor:
         """The eval-mode result of the links before `stop`, from the originals."""
@@ -172,6 +214,9 @@ class Chain:
         """`derive`, in the weight's own dtype also under autocast."""
         device = given[self.inputs[0]].device.type
         return without_autocast(device, lambda: self.derive(given, ctx, stop))
+
+    def position(self, link: Link) -> int:
+        return [each is link for each in self.links].index(True)
 
     def input(self, given: Mapping[str, Tensor]) -> Any:
         """What the first link is given."""
@@ -215,11 +260,6 @@ class Chain:
                     "as a Field with the role 'state'."
                 )
         return result, state
-
-    def certain(self, updates: Tensors) -> list[str]:
-        """The keys of `updates` that are new state whatever their values. Others are compared."""
-        unsure = [link for link in self.links if link.transform._returns_all_state]
-        return [key for key in updates if not any([key in u.keys.values() for u in unsure])]  # noqa: C419
 
     def require_dtype(self, transform: Transform, result: Tensor, dtype: torch.dtype) -> None:
         if result.dtype != dtype:

@@ -1,60 +1,105 @@
-"""From originals to weights. The callable and `as_module` both go through `derive_weight`."""
+"""From originals to weights. The callable and `as_module` both go through `Weight.derive`."""
 
-from collections.abc import Mapping
-from typing import TypeAlias
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._base.draws import Draws
 from .._base.protocol import Context, Memo, Tensors
-from .._base.tensors import differs
-from .._base.torch_private import has_values
-from .chain import Chain
+from .._base.torch_private import BUFFERS, PARAMETERS, has_values
+from .chain import Chain, Link
+from .deferred.acting import acting_links
+from .deferred.weight import Deferred, Value
 from .plan import Plan
-from .random import random_state, rewound, same_random_state
-from .unbuilt import Unbuilt
-
-Value: TypeAlias = Tensor | Unbuilt
 
 
-def derive_weight(
-    chain: Chain, given: Mapping[str, Tensor], ctx: Context, acting: int = 0
-) -> tuple[Value, Tensors]:
-    """Return a weight and its next state. The last `acting` links are left for its layer to run."""
-    stop = len(chain.links) - acting
-    x, state = chain.build(given, ctx, stop) if stop else (chain.input(given), {})
-    return Unbuilt(chain, given, ctx, stop, x) if acting else x, state
+@dataclass(eq=False)
+class Weight:
+    """How one tensor of a module is derived. It holds no tensor and no module.
+
+    Attributes:
+        chain: Its transforms. A tie that has none has a chain without links.
+        acting: How many links at the chain's end its layer can run on its input.
+        written: Whether the forward may write it in place.
+        is_buffer: Whether the user's module has it as a buffer.
+        varying: For eval and for training mode, `count_varying`, once that is known.
+        can_wait: Whether it may be built only when it is read.
+    """
+
+    chain: Chain
+    acting: int = 0
+    written: bool = False
+    is_buffer: bool = False
+    varying: list[int | None] = field(default_factory=lambda: [None, None])
+    can_wait: bool = False
+
+    def __post_init__(self) -> None:
+        self.start = len(self.chain.links) - self.acting
+        self._may_act = all([_is_fixed(link) for link in self.chain.links[self.start :]])  # noqa: C419
+
+    def derive(
+        self, given: Mapping[str, Tensor], ctx: Context, lazy: bool = False
+    ) -> tuple[Value, Tensors]:
+        """Return the weight and its next state. What would vary between uses is built at once."""
+        chain, start, waits = self.chain, self.start, lazy and self.can_wait and self.start > 0
+        if waits or not self._may_act:
+            varying = self.count_varying(given, ctx.training)
+            if waits and not varying:
+                return Deferred(chain, given, ctx, start), {}
+            start = max(start, varying)
+        x, state = chain.build(given, ctx, start) if start else (chain.input(given), {})
+        return Deferred(chain, given, ctx, start, x) if start < len(chain.links) else x, state
+
+    def count_varying(self, given: Mapping[str, Tensor], training: bool) -> int:
+        """Count the links up to the last whose weight is random or changes state."""
+        count = self.varying[1 if training else 0]
+        if count is None:
+            count = _count_varying(self.chain, given, training)
+            if has_values(given[self.chain.inputs[0]]):
+                self.varying[training] = count
+        return count
 
 
-def changes_state(chain: Chain, given: Mapping[str, Tensor], updates: Tensors) -> bool:
-    """Whether `updates` holds anything new."""
-    return bool(chain.certain(updates)) or any(differs(given[k], v) for k, v in updates.items())
+def _is_fixed(link: Link) -> bool:
+    return (link.traits.deterministic or link.transform.stackable) and not link.is_stateful
 
 
-def varies(chain: Chain, given: Mapping[str, Tensor], training: bool, acting: int = 0) -> bool:
-    """Whether building a weight draws numbers or changes state. It is tried once, if need be."""
-    if training not in chain.varies:
-        chain.varies[training] = _varies(chain, given, training, acting)
-    return chain.varies[training]
+def _count_varying(chain: Chain, given: Mapping[str, Tensor], training: bool) -> int:
+    """Links that promise nothing are run once. Where they cannot be, they vary in training."""
+    ctx = chain.context(training)
+    links = [link for link in chain.links if link.transform.has_weight(ctx)]
+    unknown = [link for link in links if not _is_fixed(link)]
+    if not unknown or not all([has_values(given[key]) for key in chain.reads]):  # noqa: C419
+        return chain.position(unknown[-1]) + 1 if unknown and training else 0
+    x, count = chain.input(given), 0
+    for link in links[: links.index(unknown[-1]) + 1]:
+        before = Draws([given[chain.inputs[0]].device])
+        with torch.no_grad():
+            x, state = chain.run(link, x, link.own(given), ctx)
+        if (drew := before.torch_drew()) or state or (training and link.is_stateful):
+            count = chain.position(link) + 1
+        if drew:
+            before.rewind()
+    return count
 
 
-def _varies(chain: Chain, given: Mapping[str, Tensor], training: bool, acting: int) -> bool:
-    built = chain.links[: len(chain.links) - acting]
-    if any(field.role == "state" for field in chain.declared.values()):
-        if training and any(link.transform._has_step for link in built):
-            return True
-    elif all(link.transform.stackable or link.transform.on_input for link in built):
-        return False
-    if not all(has_values(given[key]) for key in chain.reads):
-        return training
-    if not all(link.transform.has_weight(chain.context(training)) for link in built):
-        return True
-    device = given[chain.inputs[0]].device
-    before = random_state(device)
-    with torch.no_grad(), rewound(device, before):
-        _, updates = derive_weight(chain, given, chain.context(training), acting)
-        drew = not same_random_state(before, random_state(device))
-    return drew or changes_state(chain, given, updates)
+def weights_of(plan: Plan, written: Collection[str]) -> dict[str, Weight]:
+    """A `Weight` for each chain, after those of its sources."""
+    sources = {key for chain in plan.ordered.values() for key in chain.upstream}
+    weights = {}
+    for name, chain in plan.ordered.items():
+        slot, weight = plan.survey.slots.get(name), Weight(chain, written=name in written)
+        if slot is not None and name not in written:
+            layers = [plan.survey.modules[site[0]] for site in slot.sites.values()]
+            acting = acting_links(chain, slot, plan.survey.modules[plan.owners[name]])
+            # A recurrent layer lists its weights up front, and a source serves several readers.
+            is_listed = name in sources or any([isinstance(m, nn.RNNBase) for m in layers])  # noqa: C419
+            weight = Weight(chain, acting, can_wait=slot.kind == PARAMETERS and not is_listed)
+        weight.is_buffer = slot is not None and slot.kind == BUFFERS
+        weights[name] = weight
+    return weights
 
 
 class Derivation:
@@ -69,7 +114,6 @@ class Derivation:
     Attributes:
         values: What has been derived, by name.
         state: By key, the next state of the transforms.
-        certain: The keys in `state` that count as changed whatever their values.
     """
 
     def __init__(
@@ -82,7 +126,7 @@ class Derivation:
         self.plan, self.tensors, self.training, self.generator = plan, tensors, training, generator
         self.values: dict[str, Value] = {}
         self.state: Tensors = {}
-        self.certain: list[str] = []
+        self._built: Tensors = {}
         self._memo: Memo = {}
 
     def context(self, chain: Chain) -> Context:
@@ -96,28 +140,32 @@ class Derivation:
         if not chain.upstream:
             return self.tensors
         return {
-            key: self.weight(chain.upstream[key]) if key in chain.upstream else self.tensors[key]
+            key: self.built(chain.upstream[key]) if key in chain.upstream else self.tensors[key]
             for key in chain.reads
         }
 
-    def value(self, chain: Chain, acting: int = 0) -> Value:
-        if chain.name not in self.values:
-            value, state = derive_weight(chain, self.given(chain), self.context(chain), acting)
-            self.values[chain.name] = value
-            if state:
-                self.state.update(state)
-                self.certain += chain.certain(state)
-        return self.values[chain.name]
+    def derive(self, weight: Weight, lazy: bool = False) -> Value:
+        chain = weight.chain
+        value, state = weight.derive(self.given(chain), self.context(chain), lazy)
+        self.values[chain.name] = value
+        if state:
+            self.state.update(state)
+        return value
 
-    def weight(self, chain: Chain) -> Tensor:
-        value = self.value(chain)
-        return value.build() if isinstance(value, Unbuilt) else value
+    def built(self, chain: Chain) -> Tensor:
+        """A chain's weight, as the one tensor that all who start from it get."""
+        if chain.name not in self._built:
+            value = (
+                self.values[chain.name] if chain.name in self.values else self.derive(Weight(chain))
+            )
+            self._built[chain.name] = value.build() if isinstance(value, Deferred) else value
+        return self._built[chain.name]
 
     def all_weights(self) -> Tensors:
         """Every tensor of the module, built, by first name."""
         chains = self.plan.chains
         return {
-            name: self.weight(chains[name]) if name in chains else self.tensors[name]
+            name: self.built(chains[name]) if name in chains else self.tensors[name]
             for name in self.plan.survey.slots
         }
 

@@ -23,6 +23,7 @@ def invert(
     fresh_from: int = 0,
     generator: torch.Generator | None = None,
     pinned: Container[str] = (),
+    derived: Tensors | None = None,
 ) -> tuple[Chain, Tensors, Tensor]:
     """Run a chain's right inverses last to first, then its forwards once.
 
@@ -33,6 +34,7 @@ def invert(
         fresh_from: The links from this position on start anew, with `Transform.init`.
         generator: For links that draw their first values.
         pinned: The shared keys that others rely on, around whose values the links invert.
+        derived: The sources that are derived already, from `current`. It gains those that it lacks.
 
     Returns:
         The chain as it is now known to be stored, its tensors by key, and what they derive to.
@@ -41,7 +43,15 @@ def invert(
     require_generator(generator)
     with torch.no_grad():
         plain = decoded(weight.detach())
-        arguments = (chain, plain, current or {}, fresh_from, generator, pinned)
+        arguments = (
+            chain,
+            plain,
+            current or {},
+            fresh_from,
+            generator,
+            pinned,
+            {} if derived is None else derived,
+        )
         found = without_autocast(weight.device.type, lambda: _invert_with_upstream(*arguments))
     if is_encoded(weight) and is_same(found[1].get(chain.name, plain.new_empty(0)), plain):
         found[1][chain.name] = weight.detach()  # A quantized base stays quantized.
@@ -55,11 +65,14 @@ def _invert_with_upstream(
     fresh_from: int,
     generator: torch.Generator | None,
     pinned: Container[str],
+    derived: Tensors,
 ) -> tuple[Chain, Tensors, Tensor]:
     """Invert the links, then the chains on what they own, then the links around any projection."""
     upstream, known = chain.upstream, {}
     for key in chain.reads:
-        if all(each in current for each in (upstream[key].needs() if key in upstream else [key])):
+        if key in chain.sources and key in upstream:  # Its own chain has been inverted before.
+            known[key] = upstream[key].eval_weight(current, derived)
+        elif all(each in current for each in (upstream[key].needs() if key in upstream else [key])):
             known[key] = upstream[key].weight(current) if key in upstream else current[key]
     held = {
         key: value
@@ -102,7 +115,7 @@ def _invert(
     targets: list[Any] = []
     x: Any = weight
     for position, link in reversed(list(enumerate(chain.links))):
-        if link.transform._sources:
+        if link.traits.sources:
             x = chain.input(held)
         else:
             own = None if position >= fresh_from else _owned(link, known)
@@ -169,7 +182,7 @@ def _invert_link(
     x, own = _inverse_of(chain, link, weight, own, kept, ctx)
     if kept.keys() & link.inputs.keys():
         x = tuple(kept.get(field, part) for field, part in zip(link.inputs, x, strict=False))
-    dropped = link.inputs.keys() | link.transform._borrowed(ctx).keys()
+    dropped = link.inputs.keys() | {f for f, key in link.keys.items() if key not in chain.declared}
     return x, {field: value for field, value in (own | kept).items() if field not in dropped}
 
 

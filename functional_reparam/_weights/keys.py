@@ -3,18 +3,7 @@
 from collections.abc import Mapping
 
 from .._base.errors import describe, listing, suggest
-from .._base.protocol import Field, Transform
-
-
-def shared_key(transform: Transform, field: str) -> str | None:
-    """The key that `share=` gives a field, if any."""
-    share = transform.share
-    if isinstance(share, str):
-        return f"{share}_{field.replace('.', '_')}"
-    given = share.get(field) if isinstance(share, Mapping) else None
-    if given is None and field in transform._shared:
-        return field if transform.name is None else f"{transform.name}_{field}"
-    return given
+from .._base.protocol import Field, Transform, shared_key
 
 
 def key_of(name: str, transform: Transform, field: str) -> str:

@@ -9,8 +9,16 @@ import torch
 from torch import Tensor
 
 from .._base.layout import member_of
-from .._base.protocol import Context, Field, Tensors, Transform
-from .keys import shared_key
+from .._base.protocol import (
+    CallContext,
+    Context,
+    Field,
+    Memo,
+    Tensors,
+    Transform,
+    shared_key,
+    traits_of,
+)
 
 
 def around(
@@ -73,6 +81,12 @@ class PerMember(Transform):
     def step(self, x: Any, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         if self.inner.stackable and ctx.layout.batch_dims == 1 and self.inner.share is None:
             return self.inner.step(x, own, _member(ctx))
+        if self.inner.share is not None and not traits_of(self.inner).deterministic:
+            # What `ctx.once` gives all owners of a shared tensor could not leave a vmap.
+            member = _member(ctx, ctx.once("members", dict))
+            return self._joined(
+                [self.inner.step(*m, member) for m in self._members(x, own, ctx)], ctx
+            )
         return self.mapped(self.inner.step, x, own, ctx)  # type: ignore[no-any-return]
 
     def penalty(self, x: Any, own: Tensors, ctx: Context) -> Tensor | None:
@@ -157,6 +171,6 @@ def _stack_shape(ctx: Context) -> tuple[int, ...]:
     return ctx.shape[: ctx.layout.batch_dims]
 
 
-def _member(ctx: Context) -> Context:
-    shape, layout = member_of(ctx.shape, ctx.layout)
-    return ctx._for_member(shape, layout)
+def _member(ctx: Context, memo: Memo | None = None) -> Context:
+    place = ctx.name, *member_of(ctx.shape, ctx.layout)
+    return CallContext(*place, ctx.training, ctx.generator, memo, ctx.peers())

@@ -8,9 +8,9 @@ from torch import nn
 from .._base.dicts import Originals, Transforms, flatten
 from .._base.errors import describe, suggest
 from .._base.layout import ASSUMED, Layout
-from .._base.protocol import Peer, Tensors, Transform
+from .._base.protocol import Peer, Tensors, Transform, traits_of
 from .._modules.layers import layout_of
-from .._modules.survey import Survey
+from .._modules.survey import Remembering, Survey
 from .._modules.unsupported import refuse_managed, refuse_unsupported
 from .chain import Chain, stated_layout
 from .checking import check_originals
@@ -20,7 +20,7 @@ from .keys import two_owners
 from .stacking import Stack
 
 
-class Plan:
+class Plan(Remembering):
     """Which keys a module needs under its transforms, and how each tensor comes from them.
 
     Attributes:
@@ -32,12 +32,12 @@ class Plan:
         owners: The survey's index of the module that gives each chain its layout and mode.
         holders: For each key that `share=` names, its owners in the module's order.
         stacks: Chains that a call may derive together, if someone has looked for them.
-        spares: What one replica of the module leaves for the next.
         shapes: Every key, in order, with its shape or None for any.
     """
 
     def __init__(self, module: nn.Module, transforms: Transforms, stored: Container[str] = ()):
         self.survey = survey = Survey(module)
+        self.facts = {}
         refuse_unsupported(survey)
         if not isinstance(transforms, Mapping):
             raise TypeError(
@@ -51,7 +51,6 @@ class Plan:
         self.owners: dict[str, int] = {}
         self.holders: dict[str, list[Chain]] = {}
         self.stacks: list[Stack] = []
-        self.spares: list[Any] = []
         self.shapes: dict[str, tuple[int, ...] | None] = {}
         others = [name for name in transforms if not self._claim(name)]
         self._add_chains(transforms, stored)
@@ -90,7 +89,7 @@ class Plan:
             layout = layout_of(self.survey.modules[index], attribute, len(shape))
             places[name] = shape, layout
             for link in links[name]:
-                if link._has_peers:
+                if traits_of(link).peers:
                     layout = stated_layout(name, shape, links[name]) or layout
                     peers.append(Peer(name, shape, layout, link))
         for name in given:
@@ -106,8 +105,12 @@ class Plan:
         peers: list[Peer],
     ) -> Chain:
         aliases = self.survey.aliases
-        sources = [aliases[s].name if s in aliases else s for link in links for s in link._sources]
-        seen = peers if peers and any([link._has_peers for link in links]) else ()  # noqa: C419
+        sources = [
+            aliases[s].name if s in aliases else s
+            for link in links
+            for s in traits_of(link).sources
+        ]
+        seen = peers if peers and any([traits_of(link).peers for link in links]) else ()  # noqa: C419
         return Chain(name, shape, layout, links, stored, sources, seen)
 
     def _add_nested(self, keys: list[str], transforms: Transforms, stored: Container[str]) -> None:

@@ -1,28 +1,33 @@
-"""Reusing a module's last plan for as long as its structure and the transforms stay the same.
+"""Remembering what is known of a module for as long as its structure stays the same.
 
 Users rebuild the callable at every step, and making a plan costs as much as a small model's
-forward. What is remembered holds no module and no tensor, and is checked against the module anew
-each time.
+forward. What is remembered holds no module, tensor, class of a module or function of the user's,
+and is checked against the module anew each time.
 """
 
 import copy
+import dataclasses
 import weakref
 from itertools import chain
-from operator import attrgetter, call, is_, itemgetter
+from operator import attrgetter, call, is_, itemgetter, methodcaller
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._base import torch_private as private
 from .._base.dicts import Transforms
 from .._base.protocol import Tensors
-from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS, parametrize_is_caching
+from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS
 from .._modules.survey import Slot, holder
+from .._replica.references import ATOMS
 from .checking import plainly_fit
 from .plan import Plan
 from .stacking import find_stacks
 
 _MEMBERS = itemgetter(PARAMETERS, BUFFERS, CHILDREN)
+_VALUES = methodcaller("values")  # An offloading library puts other mappings there.
 _SHAPE = attrgetter("shape")
 
 
@@ -30,11 +35,9 @@ def surely_fits(module: nn.Module, transforms: Transforms, tensors: Tensors) -> 
     """Whether the module's last plan takes these. A change to it since is left for the call."""
     if torch.compiler.is_compiling() or not isinstance(module, nn.Module):
         return False
-    cached = _CACHE.get(module)
+    known = _CACHE.get(module)
     return (
-        cached is not None
-        and cached.is_for(transforms)
-        and plainly_fit(cached.plan.shapes, tensors)
+        known is not None and known.is_for(transforms) and plainly_fit(known.plan.shapes, tensors)
     )
 
 
@@ -42,23 +45,38 @@ def cached_plan(module: nn.Module, transforms: Transforms, stored: Tensors) -> P
     """The plan, from the cache where it still holds."""
     if torch.compiler.is_compiling() or not isinstance(module, nn.Module):
         return Plan(module, transforms, stored)
-    cached = _CACHE.get(module)
-    is_known = cached is not None and cached.is_for(transforms) and not parametrize_is_caching()
-    if cached is not None and is_known and (plan := cached.current()) is not None:
+    known = _CACHE.get(module)
+    plan = None if known is None or private.parametrize_is_caching() else known.current()
+    if known is not None and plan is not None and known.is_for(transforms):
         return plan
-    plan = Plan(module, transforms, stored)
+    earlier, plan = plan, Plan(module, transforms, stored)
     plan.stacks = find_stacks(plan.chains)
-    if _can_cache(plan, transforms):
-        _CACHE[module] = CachedPlan(plan, transforms)
+    if earlier is not None and list(earlier.survey.slots) == list(plan.survey.slots):
+        plan.survey.facts = earlier.survey.facts
+    else:
+        known = None
+    if known is None or _is_data(plan, transforms):
+        _CACHE[module] = _Known(plan, transforms)
     return plan
 
 
-def _can_cache(plan: Plan, transforms: Transforms) -> bool:
-    return not (
-        any(link.transform._holds_code for each in plan.ordered.values() for link in each.links)
-        or any(isinstance(value, list) for value in transforms.values())
-        or plan.survey.has_adopted
-    )
+def _is_data(plan: Plan, transforms: Transforms) -> bool:
+    """Whether the transforms can neither change unseen nor lead to a model."""
+    return not plan.survey.has_adopted and all(map(_is_plain, transforms.values()))
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    if not dataclasses.is_dataclass(value) or isinstance(value, type):
+        return type(value) in ATOMS
+    # A class that is defined in a function may close over a model.
+    methods = [
+        m for c in type(value).__mro__ if "<locals>" in c.__qualname__ for m in vars(c).values()
+    ]
+    codes = [method.__code__ for method in methods if isinstance(method, FunctionType)]
+    closed = {name for code in codes if code.co_name[:2] != "__" for name in code.co_freevars}
+    return closed <= {"__class__"} and _is_plain(getattr(value, "__dict__", None))
 
 
 def _settings(links: list[Any]) -> list[Any]:
@@ -67,19 +85,25 @@ def _settings(links: list[Any]) -> list[Any]:
 
 
 def _fingerprint(modules: list[Any]) -> tuple[tuple[list[Any], ...], list[Tensor]]:
-    """All that a plan depends on, and the tensors.
+    """All that a plan and the facts depend on, and the tensors.
 
     The loops run in C, several times faster than a survey.
     """
-    members = list(chain.from_iterable(map(_MEMBERS, map(vars, modules))))
-    held = chain.from_iterable(map(dict.values, members[0::3] + members[1::3]))
+    states = list(map(vars, modules))
+    members = list(chain.from_iterable(map(_MEMBERS, states)))
+    held = list(chain.from_iterable(map(_VALUES, filter(None, members[0::3] + members[1::3]))))
+    children = chain.from_iterable(map(dict.values, filter(None, members[2::3])))
     tensors = [tensor for tensor in held if tensor is not None]
+    values = chain.from_iterable(map(dict.values, states))
     return (
-        list(map(type, modules)),
-        list(map(len, members)),
-        list(chain.from_iterable(members)),
-        list(map(id, chain.from_iterable(map(dict.values, members)))),
+        list(map(len, members + states)),
+        list(chain.from_iterable(members + states)),
+        list(map(id, chain(held, children))),
+        list(map(any, map(private.HOOKS_OF, states))),
         list(map(_SHAPE, tensors)),
+        [
+            hash(tuple(map(type, chain(modules, values))))
+        ],  # The classes themselves must not be kept.
     ), tensors
 
 
@@ -96,21 +120,27 @@ class _WeakSlot(Slot):
         return holder(self._owner(), self.kind)[self._attribute]  # type: ignore[no-any-return]
 
 
-class CachedPlan:
+class _Known:
+    """A module's survey and facts, and its last plan if the transforms are plain data."""
+
     def __init__(self, plan: Plan, transforms: Transforms) -> None:
-        self.names, self.links = list(transforms), list(transforms.values())
-        links = (link.transform for each in plan.ordered.values() for link in each.links)
-        self.distinct = list({id(link): link for link in links}.values())
-        self.settings = _settings(self.distinct)
         self.modules = list(map(weakref.ref, plan.survey.modules))
         self.fingerprint, tensors = _fingerprint(plan.survey.modules)
         position_of = {id(tensor): position for position, tensor in enumerate(tensors)}
-        self.positions = [position_of[id(tensor)] for tensor in plan.survey.tensors()]
+        self.positions = [position_of.get(id(tensor), 0) for tensor in plan.survey.tensors()]
+        self.names: list[str] | None = None
         self.plan = _with_modules(plan, [])
         survey = self.plan.survey
         survey.slots = {name: _WeakSlot(slot, self.modules) for name, slot in survey.slots.items()}
         survey.aliases = {name: survey.slots[slot.name] for name, slot in survey.aliases.items()}
         survey.by_id = {}
+        if not _is_data(plan, transforms):
+            self.plan.__dict__, self.positions = {"survey": survey}, []
+            return
+        self.names, self.links = list(transforms), list(transforms.values())
+        links = (link.transform for each in plan.ordered.values() for link in each.links)
+        self.distinct = list({id(link): link for link in links}.values())
+        self.settings = _settings(self.distinct)
 
     def is_for(self, transforms: Transforms) -> bool:
         same_names = isinstance(transforms, dict) and list(transforms) == self.names
@@ -120,6 +150,7 @@ class CachedPlan:
         return len(now) == len(self.settings) and all(map(is_, now, self.settings))
 
     def current(self) -> Plan | None:
+        """The plan on the module's present tensors, or None if its structure has changed."""
         modules: list[Any] = list(map(call, self.modules))
         if None in modules:
             return None
@@ -138,4 +169,4 @@ def _with_modules(plan: Plan, modules: list[nn.Module]) -> Plan:
     return plan
 
 
-_CACHE: weakref.WeakKeyDictionary[nn.Module, CachedPlan] = weakref.WeakKeyDictionary()
+_CACHE: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()

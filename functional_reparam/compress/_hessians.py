@@ -16,8 +16,9 @@ from .._base.layout import member_of
 from .._base.protocol import Tensors
 from .._base.rows import known_layout, rows_shape
 from .._base.tensors import refuse_sharded, widen
-from .._call.batches import each, network_on
-from .._call.watching import Product, Use, Watcher, by_expert
+from .._calibration.batches import each, network_on
+from .._calibration.watching import Product, Use, Watcher
+from .._kernels.products import by_expert
 from .._weights.chain import Chain
 from .._weights.derive import derive_all
 from .._weights.plan import Plan, bind

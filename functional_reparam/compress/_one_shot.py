@@ -17,7 +17,7 @@ from .._base.layout import member_of
 from .._base.protocol import Context, Tensors
 from .._base.rows import require_runs
 from .._base.tensors import widen
-from .._call.batches import each
+from .._calibration.batches import each
 from .._originals.changes import Changes
 from .._weights.chain import Chain
 from .._weights.derive import derive_all

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._base.product import Operation, Product
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.tensors import widen
 from .._base.torch_private import is_eager_autograd
 from ..transforms import Quantize
@@ -52,8 +52,8 @@ class Packed(Transform):
         return Quantize(self.bits, affine=self.affine, per=self.per)
 
     @property
-    def _needs_outputs(self) -> bool:
-        return self.per != "tensor"
+    def traits(self) -> Traits:
+        return Traits(deterministic=True, uses_layout=self.per != "tensor")
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         grid = self._grid

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.product import Operation, Product
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.rows import from_rows, rows_shape, to_rows
 from .._base.torch_private import is_plain_autograd
 from ._sparse_product import dense_of, sparse_linear
@@ -33,7 +33,7 @@ class Sparse(Transform):
         (torch.Size([3]), [0, 1, 2])
     """
 
-    _spans_members = True
+    traits = Traits(deterministic=True, whole_stack=True)
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         if len(ctx.shape) < 2 or math.prod(ctx.shape) >= 2**31:

@@ -1,18 +1,17 @@
 """The mode under which `fr.func` runs a function, and the record that it keeps of one run."""
 
 import functools
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from .._base import torch_private as private
 from .._base.draws import Draws
 from .._base.tensors import is_inexact, surely_differ, tensors_in
+from .._base.writes import GET_DATA, SET_DATA, is_in_place, written_by
 from .._kernels.mode import REPLACEMENTS, StandIns, in_mode
 
 _Result = TypeVar("_Result")
@@ -23,15 +22,10 @@ _READS = frozenset(
         *(Tensor.item, Tensor.tolist, Tensor.is_nonzero, torch.is_nonzero),
     }
 )
-_IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|i(add|sub|mul|\w*div|mod|pow|and|x?or|.shift))__")
-# These write their running statistics and bump no version.
-_STATISTICS = {functional.batch_norm: slice(1, 3), functional.instance_norm: slice(1, 3)}
-_STATISTICS |= {torch.batch_norm: slice(3, 5), torch.instance_norm: slice(3, 5)}
 # These make the tensors that code then fills in.
 _BLANKS = {getattr(torch, name) for name in ("zeros", "ones", "empty", "full")}
 _BLANKS |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like}
 _BLANKS |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full}
-_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Restart(BaseException):
@@ -76,8 +70,8 @@ class Run:
     def before_write(self, tensor: Tensor, func: Any) -> None:
         """Keep the values of the arguments that `func` may change through `tensor`."""
         with private.untransformed():
-            for place in self._places.get(private.memory_of(private.unwrapped(tensor)), ()):
-                if func in (_DATA, _SET_DATA):
+            for place in self._places.get(private.memory_of(tensor), ()):
+                if func in (GET_DATA, SET_DATA):
                     self.aliased.add(place)
                 if place not in self._before:
                     self._before[place] = self._plain[place].detach().clone()
@@ -139,10 +133,9 @@ class _Observer(StandIns):
         if "generator" in kwargs:
             for run in self.runs:
                 run.draws.add(kwargs["generator"])
-        if kind or "out" in kwargs or kwargs.get("inplace"):
-            for target in _targets(func, kind, args, kwargs):
-                for run in self.runs:
-                    run.before_write(target, func)
+        for target in args[:1] if func == GET_DATA else written_by(func, args, kwargs):
+            for run in self.runs:
+                run.before_write(target, func)
         stand_in = REPLACEMENTS.get(func)
         try:
             result = (stand_in if stand_in and self._may_replace() else func)(*args, **kwargs)
@@ -170,8 +163,7 @@ class _Observer(StandIns):
         self, func: Any, args: Any, kwargs: dict[str, Any], level: int, error: RuntimeError
     ) -> Any:
         """Run an operator that failed on batched tensors, if only its masks or sizes were."""
-        kind = _kind_of(func)
-        data = args[0] if kind == "write" or func is Tensor.__getitem__ else None
+        data = args[0] if args and (is_in_place(func) or func is Tensor.__getitem__) else None
         # No argument's values are the cause of an error in backward.
         for may_steer in () if func is torch.autograd.grad else (_is_mask_or_size, _is_integral):
 
@@ -187,7 +179,7 @@ class _Observer(StandIns):
             except RuntimeError:
                 continue
         owner = self._owner(level)
-        raise error if owner is None else Restart(owner, None, error, kind == "write")
+        raise error if owner is None else Restart(owner, None, error, is_in_place(func))
 
     def _agreed(self, tensor: Tensor) -> Tensor:
         """The value that a tensor has in all members. If they differ, the run starts again."""
@@ -226,23 +218,10 @@ def _groups(values: Tensor) -> list[list[int]]:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of(func: Any) -> str:
-    """One of "attribute", "read", "write", "hidden" for a write that may be, or else ""."""
-    name = getattr(func, "__name__", "")
+    """One of "read", "attribute", or "" for an operator."""
     if func in _READS:
         return "read"
-    if func in (_DATA, _SET_DATA) or func in _STATISTICS:
-        return "hidden"
-    if name == "__get__":
-        return "attribute"
-    return "write" if _IN_PLACE.fullmatch(name) and name != "requires_grad_" else ""
-
-
-def _targets(func: Any, kind: str, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
-    """The tensors that a call may write, at once or through their `.data`."""
-    if func in _STATISTICS:
-        named = kwargs.get("running_mean"), kwargs.get("running_var")
-        return tensors_in((args[_STATISTICS[func]], named))
-    return tensors_in(args[:1] if kind or kwargs.get("inplace") else kwargs.get("out"))
+    return "attribute" if getattr(func, "__name__", "") == "__get__" and func != GET_DATA else ""
 
 
 def _slice_bounds(args: Any) -> Iterator[Tensor]:

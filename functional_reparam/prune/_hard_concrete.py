@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import describe, require_number
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.tensors import or_one, widen
 from .._weights.keys import key_of
 from ._patterns import Block, Channel, Grouping, grouping
@@ -44,7 +44,7 @@ class HardConcrete(Transform):
     temperature: float = 2 / 3
     initial: float = 3.0
 
-    _entrywise = True
+    traits = Traits(entrywise=True)
 
     def __post_init__(self) -> None:
         if self.pattern is not None and not isinstance(self.pattern, (Channel, Block)):

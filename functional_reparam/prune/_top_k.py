@@ -1,6 +1,5 @@
 """A mask that is chosen anew on every call, and learned through a straight-through gradient."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
@@ -8,10 +7,9 @@ import torch
 from torch import Tensor
 
 from .._base.errors import require_count
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.rows import from_runs, known_layout, require_runs, rows_shape, to_runs
 from .._base.tensors import widen
-from .._weights.keys import key_of
 from ._amounts import fraction
 from ._select import prune_entries
 
@@ -64,6 +62,13 @@ class TopK(Transform):
             known_layout(ctx.name, ctx.shape, ctx.layout, "TopK(over='output')")
         elif isinstance(self.over, int):
             require_runs(ctx.name, ctx.shape, ctx.layout, self.over, f"TopK(over={self.over})")
+        elif self.over == "global" and (
+            self.share is not None or ctx.name not in self._rivals(ctx)
+        ):
+            raise ValueError(
+                f"TopK(over='global') ranks the module's own tensors, each by scores of its own, "
+                f"so it cannot be shared or stand on the owned tensor {ctx.name!r}."
+            )
         return {"scores": Field(ctx.shape, "trainable")} if self.learned else {}
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
@@ -87,29 +92,13 @@ class TopK(Transform):
         return self._kept(own["scores"] if self.learned else x.abs(), own, ctx)
 
     @property
-    def _has_peers(self) -> bool:
-        return self.over == "global"
+    def traits(self) -> Traits:
+        if self.over != "global":
+            return Traits(deterministic=True)
+        return Traits(deterministic=True, peers=True, borrows="scores" if self.learned else "x")
 
     def _rivals(self, ctx: Context) -> list[str]:
-        return [peer.name for peer in ctx._peers() if peer.transform == self]
-
-    def _borrowed(self, ctx: Context) -> dict[str, str]:
-        if self.over != "global":
-            return {}
-        if self.share is not None or ctx.name not in self._rivals(ctx):
-            raise ValueError(
-                f"TopK(over='global') ranks the module's own tensors, each by scores of its own, "
-                f"so it cannot be shared or stand on the owned tensor {ctx.name!r}."
-            )
-        others = [name for name in self._rivals(ctx) if name != ctx.name]
-        return {f"of {n}": key_of(n, self, "scores") if self.learned else n for n in others}
-
-    def _resolved(self, is_stored: Callable[[str], bool], is_first: bool) -> Transform:
-        if self.over == "global" and not (self.learned or is_first):
-            raise ValueError(
-                "TopK(over='global', learned=False) ranks stored weights, and must be a first link."
-            )
-        return self
+        return [peer.name for peer in ctx.peers() if peer.transform == self]
 
     def _kept_globally(self, scores: Tensor, own: Tensors, ctx: Context) -> Tensor:
         # While the originals are being made, the later tensors have no scores yet.

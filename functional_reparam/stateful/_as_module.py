@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.dicts import Originals, Transforms
-from .._base.errors import describe, listing
+from .._base.errors import listing, require_flag, require_generator
 from .._base.layout import ASSUMED
 from .._base.protocol import Tensors
 from .._base.tensors import is_inexact
@@ -17,13 +17,12 @@ from .._modules.survey import holder
 from .._modules.unsupported import PART
 from .._replica.references import References
 from .._replica.replica import Replica
-from .._weights.acting import acting_links
 from .._weights.chain import Chain
-from .._weights.derive import varies
+from .._weights.derive import Weight, weights_of
 from .._weights.plan import Plan, bind
 from ._classes import convert
-from ._frames import Calls, Part, lost_write
-from ._sites import Site, Weight
+from ._frames import Calls, ModuleState, lost_write
+from ._sites import Site
 from ._storage import METHODS, RootLedger, keep_ledger, take
 
 
@@ -33,6 +32,8 @@ def as_module(
     transforms: Transforms,
     *,
     frozen_as_parameters: bool | None = None,
+    lazy: bool = False,
+    generator: torch.Generator | None = None,
 ) -> nn.Module:
     """Return a new module that owns the originals as parameters and buffers.
 
@@ -53,6 +54,10 @@ def as_module(
             without a gradient, as the module does. Pass True: `parameters()` and `.dtype` then see
             them, and `fully_shard` shards them. False makes them buffers, which an optimizer state
             that was saved that way needs. None is False with a warning, if any weight is frozen.
+        lazy: Drop each weight when its layer has run, and derive it again in backward, as in
+            `reparametrize`.
+        generator: For transforms that draw random numbers. The module keeps it, and so does a
+            pickle, but not a state dict. None is torch's global generator.
 
     Examples:
         >>> layer, transforms = nn.Linear(2, 1), {"weight": fr.Mask()}
@@ -64,10 +69,10 @@ def as_module(
         tensor([[ True, False]])
         >>> params, buffers = net.originals()
     """
-    if frozen_as_parameters is not None and not isinstance(frozen_as_parameters, bool):
-        raise TypeError(
-            f"frozen_as_parameters must be True or False, not {describe(frozen_as_parameters)}."
-        )
+    if frozen_as_parameters is not None:
+        require_flag(frozen_as_parameters, "frozen_as_parameters")
+    require_flag(lazy, "lazy")
+    require_generator(generator)
     plan, tensors = bind(module, originals, transforms)
     _refuse_unfit(plan)
     survey, written = plan.survey, set(find_writes(plan.survey, None, plan.chains).parameters)
@@ -77,7 +82,12 @@ def as_module(
     markers = {name: torch.empty(0) for name, chain in plan.chains.items() if chain.links}
     twins = Replica(survey, tensors | markers, lasting=True).modules
     repeats = _register(plan, tensors, twins)
-    _convert_all(twins, _sites(plan, tensors, written, twins))
+    _convert_all(
+        twins, _sites(plan, _weights(plan, tensors, written), twins), Calls(lazy, generator)
+    )
+    for key in {key for chain in plan.ordered.values() for key in _buffers_read(plan, chain)}:
+        index, attribute = _place(plan, key)
+        vars(twins[0])[PART].read_buffers[key] = twins[index] if index else None, attribute
     _refuse_kept(twins, markers)
     keep_ledger(twins[0], RootLedger(keys=list(tensors), repeats=repeats, borrowed=borrowed))
     root: nn.Module = twins[0]
@@ -162,9 +172,7 @@ def _register(plan: Plan, tensors: Tensors, twins: list[nn.Module]) -> dict[str,
     return repeats
 
 
-def _sites(
-    plan: Plan, tensors: Tensors, written: set[str], twins: list[nn.Module]
-) -> list[dict[str, Site]]:
+def _sites(plan: Plan, weights: dict[str, Weight], twins: list[nn.Module]) -> list[dict[str, Site]]:
     """For each module, the attributes that are derived, or tied to a tensor stored elsewhere."""
     sites: list[dict[str, Site]] = [{} for _ in twins]
     for name in (*plan.survey.slots, *plan.nested):
@@ -174,7 +182,9 @@ def _sites(
         )
         if name not in plan.ordered and len(set(places)) == 1:
             continue
-        weight = _weight(plan, name, tensors, name in written)
+        weight = weights.get(name) or Weight(
+            Chain(name, tuple(plan.shapes[name] or ()), ASSUMED, ())
+        )
         for index, attribute in places:
             if weight.chain.links or (index, attribute) != home:
                 owner = plan.owners.get(name, home[0])
@@ -187,29 +197,33 @@ def _sites(
     return sites
 
 
-def _weight(plan: Plan, name: str, tensors: Tensors, written: bool) -> Weight:
-    chain, slot = plan.ordered.get(name), plan.survey.slots.get(name)
-    if chain is None:
-        return Weight(Chain(name, tuple(tensors[name].shape), ASSUMED, ()))
-    layer = plan.survey.modules[plan.owners[name]]
-    acting = 0 if slot is None or written else acting_links(chain, slot, layer)[0]
-    with torch.no_grad():
-        given = chain.given(tensors)
-    modes = varies(chain, given, False, acting), varies(chain, given, True, acting)
-    return Weight(chain, acting, written, slot is not None and slot.kind == BUFFERS, modes)
+def _weights(plan: Plan, tensors: Tensors, written: set[str]) -> dict[str, Weight]:
+    """Each knows whether it varies, which a compiled graph needs before it derives anything."""
+    weights, derived = weights_of(plan, written), dict[str, Tensor]()
+    for weight in weights.values():
+        with torch.no_grad():
+            given = weight.chain.given(tensors, derived)
+        least = 1 if _buffers_read(plan, weight.chain) else 0
+        weight.varying = [max(least, weight.count_varying(given, mode)) for mode in (False, True)]
+    return weights
 
 
-def _convert_all(twins: list[nn.Module], sites: list[dict[str, Site]]) -> None:
+def _buffers_read(plan: Plan, chain: Chain) -> list[str]:
+    """The module's buffers that a chain starts from, which the forward may change meanwhile."""
+    slots, stored = plan.survey.slots, [key for key in chain.sources if key not in chain.upstream]
+    return [key for key in stored if key in slots and slots[key].kind == BUFFERS]
+
+
+def _convert_all(twins: list[nn.Module], sites: list[dict[str, Site]], calls: Calls) -> None:
     """Convert the root, and each module that reads a weight or contains one that does."""
-    calls = Calls()
     sites_of = {id(twin): own.values() for twin, own in zip(twins, sites, strict=True)}
     for twin, own in zip(twins, sites, strict=True):
         below = {id(None), *map(id, twin.modules())}
         read = [site for child in twin.modules() for site in sites_of[id(child)]]
         inside = [site.weight for site in read]
         if twin is twins[0] or (inside and not is_compile_wrapper(twin)):
-            builds = any(weight.builds_full_tensor for weight in inside)
-            may_vary = any(True in weight.varies or weight.chain.upstream for weight in inside)
+            builds = any(weight.start for weight in inside)
+            may_vary = any(any(weight.varying) or weight.chain.upstream for weight in inside)
             places = [place for site in read for place in (site.stores | site.sources).values()]
             borrows = any(id(module) not in below for module, _ in places)
-            convert(twin, Part(calls, own, twin is twins[0], builds), may_vary, borrows)
+            convert(twin, ModuleState(calls, own, twin is twins[0], builds), may_vary, borrows)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import astuple, dataclass
 from types import FunctionType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -22,9 +23,9 @@ from .._base.torch_private import (
 )
 from .._modules.layers import is_stock
 from .._modules.unsupported import PART
-from .._weights.unbuilt import Unbuilt
+from .._weights.deferred.weight import Deferred
 from ._forwards import OWN_FORWARD, acting_forward, as_call, own_forward, value_of
-from ._frames import Part, in_call, lost_write
+from ._frames import ModuleState, current, lost_write
 from ._records import as_record, from_record
 from ._storage import METHODS
 from ._trainers import saving_originals, watch_gradients
@@ -51,7 +52,7 @@ class Recipe:
     has_own_forward: bool
 
 
-def convert(module: nn.Module, part: Part, varies: bool, borrows: bool) -> None:
+def convert(module: nn.Module, part: ModuleState, varies: bool, borrows: bool) -> None:
     """Give a module of the copied tree its subclass."""
     state = vars(module)
     has_own_forward = "forward" in state
@@ -62,11 +63,19 @@ def convert(module: nn.Module, part: Part, varies: bool, borrows: bool) -> None:
     state[PART] = part
     acts = any(site.weight.acting for site in part.sites.values())
     recipe = Recipe(tuple(part.sites), part.is_root, varies, borrows, acts, has_own_forward)
-    module.__class__ = _subclass(type(module), recipe)  # type: ignore[arg-type]
+    module.__class__ = _subclass(type(module), recipe)
 
 
-@functools.cache
+# A subclass holds its base, so the base's id is safe, and nothing here keeps either alive.
+_SUBCLASSES: WeakValueDictionary[tuple[int, Recipe], type] = WeakValueDictionary()
+
+
 def _subclass(base: Any, recipe: Recipe) -> Any:
+    known = _SUBCLASSES.get((id(base), recipe))
+    return known or _SUBCLASSES.setdefault((id(base), recipe), _new_subclass(base, recipe))
+
+
+def _new_subclass(base: Any, recipe: Recipe) -> Any:
     attributes = recipe.attributes
     body: dict[str, Any] = {name: _property(base, name) for name in attributes}
     body |= {"__module__": base.__module__, "__qualname__": base.__qualname__}
@@ -101,7 +110,9 @@ def _pickling(base: Any, recipe: Recipe) -> dict[str, Any]:
 
     def restore(self: nn.Module, state: dict[str, Any]) -> None:
         part = {PART: from_record(state[PART])} if PART in state else {}
-        base.__setstate__(self, state | part)
+        # An RNN's own would read its weights, whose originals may not have been restored yet.
+        is_rnn = recipe.attributes and base.__setstate__ is nn.RNNBase.__setstate__
+        (nn.Module if is_rnn else base).__setstate__(self, state | part)
         if recipe.attributes and isinstance(self, nn.RNNBase):  # Its `__getstate__` deletes this.
             vars(self)[RNN_WEIGHT_REFS] = []
 
@@ -136,7 +147,7 @@ def _property(base: Any, attribute: str) -> property:
             return stored
         try:
             value = value_of(self, attribute)
-            return value() if isinstance(value, Unbuilt) else value
+            return value.read() if isinstance(value, Deferred) else value
         except AttributeError as error:
             # Python would fall back on __getattr__, and find the underived tensor.
             raise RuntimeError(f"Deriving {site.weight.chain.name!r} failed: {error}") from error
@@ -177,7 +188,7 @@ def _guarded(base: Any, name: str) -> Callable[..., None]:
                 return
             if site.stores.get(weight.chain.name) != (None, attribute):
                 raise RuntimeError(_cannot_set(self, attribute))
-            if weight.is_buffer and weight.chain.links and in_call(part.calls):
+            if weight.is_buffer and weight.chain.links and current(part.calls) is not None:
                 raise RuntimeError(lost_write(weight.chain.name))
         inherited(self, *args, **kwargs)
 

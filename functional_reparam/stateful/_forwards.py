@@ -7,17 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base.protocol import Memo
-from .._base.torch_private import (
-    break_graph,
-    is_eager_autograd,
-)
+from .._base.torch_private import break_graph, in_backward, in_torch_func, is_sharded
 from .._call.transformed import call_transformed
 from .._modules.operations import operation_of
 from .._modules.unsupported import PART
-from .._weights.acting import run_layer
-from .._weights.derive import Value
-from ._frames import Calls, Frame, close_frame, continues, open_frame
+from .._weights.deferred.backward import recomputing_weights
+from .._weights.deferred.weight import Value, run_layer
+from ._frames import Calls, Frame, ModuleState, close_frame, continues, open_frame
 from ._reads import read
 from ._sites import Site
 
@@ -38,15 +34,15 @@ def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) 
             return model(self, *args, **kwargs)
         calls = part.calls
         if torch.compiler.is_compiling():
-            unique = [] if calls.traced is not None else _unique(self, calls)
-            if not unique:
+            once = [] if calls.traced is not None else _derived_once(self, calls)
+            if not once:
                 return function(self, *args, **kwargs)
-            if part.is_root and not any([s.is_sharded(m) for m, s in unique]):  # noqa: C419
+            if part.is_root and not any([s.is_sharded(m) for m, s in once]):  # noqa: C419
                 # A graph cannot remember a draw from inside a checkpoint, so all come first.
                 try:
                     calls.traced = {}
-                    for reader, site in unique:
-                        _traced(calls.traced, site, reader)
+                    for reader, site in once:
+                        _traced(calls, site, reader)
                     return function(self, *args, **kwargs)
                 finally:
                     calls.traced = None
@@ -56,11 +52,9 @@ def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) 
         frame = Frame()
         try:
             open_frame(frame, part, self, name)
-            if frame.starts_call and not is_eager_autograd():
-                return call_transformed(
-                    self.modules(), lambda a, k: function(self, *a, **k), args, kwargs
-                )
-            return function(self, *args, **kwargs)
+            return _in_frame(
+                frame, part, self, name, lambda a, k: function(self, *a, **k), args, kwargs
+            )
         finally:
             frame.is_open = False
             close_frame(frame, calls)
@@ -70,19 +64,38 @@ def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) 
     return functools.update_wrapper(method, model, updated=())
 
 
-def _unique(module: nn.Module, calls: Calls) -> list[tuple[nn.Module, Site]]:
+def _in_frame(
+    frame: Frame, part: ModuleState, module: nn.Module, name: str, call: Any, *arguments: Any
+) -> Any:
+    """Run a method. A lazy call and a sharded block keep their weights out of autograd."""
+    is_block = name == "forward" and not part.is_root and is_sharded(module)
+    is_lazy = frame.starts_call and part.calls.lazy and not in_torch_func()
+    if part.builds and (is_block or is_lazy) and not in_backward():
+        return recomputing_weights(lambda: call_transformed(module.modules(), call, *arguments))
+    return (
+        call_transformed(module.modules(), call, *arguments)
+        if frame.starts_call
+        else call(*arguments)
+    )
+
+
+def _derived_once(module: nn.Module, calls: Calls) -> list[tuple[nn.Module, Site]]:
     found = []
     for reader in module.modules():
         part = getattr(reader, PART, None)
         if part is not None and part.calls is calls:
-            found += [(reader, site) for site in part.sites.values() if site.is_unique(reader)]
+            found += [
+                (reader, site) for site in part.sites.values() if site.must_derive_once(reader)
+            ]
     return found
 
 
-def _traced(values: Memo, site: Site, reader: nn.Module) -> Value:
-    key = (site.weight.chain.name,)
+def _traced(calls: Calls, site: Site, reader: nn.Module) -> Value:
+    values, key = calls.traced, (site.weight.chain.name,)
+    assert values is not None
     if key not in values:
-        values[key] = site.advance(reader, site.tensors(reader), values)
+        ctx = site.weight.chain.context(site.training(reader), calls.generator, values)
+        values[key] = site.advance(reader, site.given(reader), ctx)
     return values[key]  # type: ignore[no-any-return]
 
 
@@ -90,12 +103,13 @@ def value_of(module: nn.Module, attribute: str) -> Value:
     part = getattr(module, PART)
     site: Site = part.sites[attribute]
     if not site.weight.chain.links:
-        return site.tensors(module)[site.weight.chain.name]
+        return site.stored_tensors(module)[site.weight.chain.name]
     if torch.compiler.is_compiling():
-        if not site.is_unique(module):
-            return site.weight.derive(site.tensors(module), site.training(module))[0]
+        if not site.must_derive_once(module):
+            ctx = site.weight.chain.context(site.training(module), part.calls.generator)
+            return site.derive(site.given(module), ctx)[0]
         if part.calls.traced is not None:
-            return _traced(part.calls.traced, site, module)
+            return _traced(part.calls, site, module)
     return read(part.calls, site, module)
 
 
@@ -108,6 +122,6 @@ def acting_forward(base: type) -> Callable[..., Tensor]:
         weight, operation = value_of(self, "weight"), operation_of(self, base)
         if operation is None:  # Its settings have changed since.
             return base.forward(self, *args, **kwargs)  # type: ignore[attr-defined, no-any-return]
-        return run_layer(weight, operation, getattr(self, "bias", None), *args, *kwargs.values())
+        return run_layer(weight, operation, getattr(self, "bias", None), *args, **kwargs)
 
     return forward

@@ -3,7 +3,7 @@
 A weight is derived when it is first read, which under FSDP is when its block is gathered. The
 result is kept in a `Frame`. A sharded block and a checkpoint get frames of their own, so that their
 weights go when they end, and so that a recomputation repeats the very operations of its first run.
-A weight that is needed in a second frame is derived again, from the `Draw` that its `Call` keeps.
+A weight that is needed in a second frame is derived again, from the `FirstUse` in its `Call`.
 """
 
 import functools
@@ -14,10 +14,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
-from .._base.protocol import Memo
-from .._base.tensors import differs
+from .._base.draws import Draws
+from .._base.protocol import Context, Memo, Tensors
 from .._base.torch_private import (
     backward_pass,
     is_sharded,
@@ -25,13 +26,41 @@ from .._base.torch_private import (
     next_node_number,
     node_number,
     running_node,
-    version,
 )
-from .._weights.lean import PLAIN, Lean, region_now
-from ._sites import Draw, Site
+from .._weights.deferred.backward import PLAIN, autograd_scope
+from .._weights.deferred.readers import WriteCheck
+from .._weights.deferred.weight import Deferred, Value
+from ._sites import Site
 
 # How many calls may wait for a backward pass that recomputes their random or stateful weights.
 WAITING = 64
+
+
+@dataclass
+class FirstUse:
+    """What a random or stateful weight was first derived from in a call.
+
+    Attributes:
+        state: Its running state before the call.
+        draws: The generators before it was derived.
+        versions: The in-place writes that its other originals had seen.
+        memo: What the links of the call share.
+        is_done: Whether the weight has been derived from it, and its next state stored.
+    """
+
+    state: Tensors
+    draws: Draws
+    versions: list[int]
+    memo: Memo
+    is_done: bool = False
+
+    def derive(self, site: Site, reader: nn.Module, given: Tensors, ctx: Context) -> Value:
+        """Derive the weight, and store its next state if this is the first time."""
+        is_done, self.is_done = self.is_done, True
+        return self.repeat(site, given, ctx) if is_done else site.advance(reader, given, ctx)
+
+    def repeat(self, site: Site, given: Tensors, ctx: Context) -> Value:
+        return self.draws.replay(lambda: site.derive(given | self.state, ctx)[0])
 
 
 @dataclass(eq=False)
@@ -44,9 +73,11 @@ class Call:
         is_whole: Whether it began at the root's forward.
         first: The number of its first autograd node.
         end: The number after its last.
-        draws: By the weight's name and mode.
+        uses: By the weight's name and mode.
         memo: What its random links share.
-        buffers: The derived buffers that it has read, each with its name and version.
+        buffers_before: By key, the buffers that weights start from, as the call found them.
+        buffers: The derived buffers that it has read, which it may not write.
+        deferred: Likewise its deferred weights.
     """
 
     entry: tuple[int, str]
@@ -55,9 +86,11 @@ class Call:
     first: int = field(default_factory=next_node_number)
     end: float = math.inf
     thread: int = field(default_factory=threading.get_ident)
-    draws: dict[tuple[str, bool], Draw] = field(default_factory=dict)
+    uses: dict[tuple[str, bool], FirstUse] = field(default_factory=dict)
     memo: Memo = field(default_factory=dict)
-    buffers: list[tuple[str, Tensor, int]] = field(default_factory=list)
+    buffers_before: Tensors = field(default_factory=dict)
+    buffers: list[WriteCheck] = field(default_factory=list)
+    deferred: list[Deferred] = field(default_factory=list)
 
 
 class Frame:
@@ -65,11 +98,10 @@ class Frame:
 
     call: Call
     parent: "Frame | None"
-    region: tuple[object, bool]
+    scope: tuple[object, bool]
     backward: int
     is_open = False
     starts_call = False
-    lean: Lean | None = None
     # None in a method other than forward, which may step an optimizer between two reads.
     cache: Memo | None = None
 
@@ -78,39 +110,52 @@ class Calls:
     """What all modules of one tree share.
 
     Attributes:
+        lazy: As in `as_module`.
+        generator: Likewise.
         traced: While the root's forward is being compiled, its random and stateful weights.
         waiting: The latest calls that read such a weight inside a checkpoint.
         enclosing: By thread, the backward pass and the call of the outermost node that recomputes.
-        lent: The weight that was last read outside a call: its name, its memory and a copy.
+        last_read: The weight that was last read outside a call.
         on_gradient: Told of the gradient of each weight that is derived.
         has_warned: Whether `save_pretrained` has said what it writes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lazy: bool = False, generator: torch.Generator | None = None) -> None:
+        self.lazy, self.generator = lazy, generator
         self.traced: Memo | None = None
         self.waiting: deque[Call] = deque(maxlen=WAITING)
         self.enclosing: dict[int, tuple[int, Call]] = {}
-        self.lent: tuple[str, Tensor, Tensor] | None = None
+        self.last_read: WriteCheck | None = None
         self.on_gradient: Callable[[str, Tensor], None] | None = None
         self.has_warned = False
         self.token: list[Calls] = []  # Stands for this object in a pickle.
 
+    def await_recomputation(self, call: Call) -> None:
+        """Keep a call for backward, if the running code is inside a checkpoint."""
+        hook, has_gradients = autograd_scope()
+        is_inside = hook is not None or (call.is_plain and not has_gradients)
+        if is_inside and backward_pass() == -1 and call not in self.waiting:
+            self.waiting.append(call)
+
 
 @dataclass(eq=False)
-class Part:
-    """What one module of a stateful tree knows.
+class ModuleState:
+    """A module's derived attributes, and the state that all calls of its tree share.
 
     Attributes:
         calls: What the tree shares.
         sites: The weights that the module reads, by attribute.
         is_root: Whether `as_module` returned this module.
         builds: Whether a tensor of a weight's size is derived in it or below it.
+        read_buffers: At the root, by key, the module and name of each buffer that a weight starts
+            from. The module is None for the root itself.
     """
 
     calls: Calls
     sites: dict[str, Site]
     is_root: bool
     builds: bool
+    read_buffers: dict[str, tuple[nn.Module | None, str]] = field(default_factory=dict)
 
 
 class _Running(threading.local):
@@ -138,43 +183,39 @@ def current(calls: Calls) -> Frame | None:
 def continues(calls: Calls, module: nn.Module) -> bool:
     """Whether a forward can simply run in its caller's frame, as most can."""
     frame = current(calls)
-    if frame is None or frame.cache is None or frame.region != region_now():
+    if frame is None or frame.cache is None or frame.scope != autograd_scope():
         return False
     return not is_sharded(module)
 
 
 @never_traced
-def open_frame(frame: Frame, part: Part, module: nn.Module, method: str) -> None:
+def open_frame(frame: Frame, part: ModuleState, module: nn.Module, method: str) -> None:
     """Begin a method of a module: as a new call, a part of the running one, or a recomputation."""
     calls = part.calls
-    if calls.lent is not None:
-        take_back(calls)
+    warn_if_modified(calls)
     outer, entry, is_forward = current(calls), (id(module), method), method == "forward"
-    frame.parent, frame.region, frame.backward = _top(calls), region_now(), backward_pass()
+    frame.parent, frame.scope, frame.backward = _top(calls), autograd_scope(), backward_pass()
     call = recomputed(calls, entry) if outer is None else outer.call
     is_whole = part.is_root and is_forward
     # Each forward of the root inside a method such as `generate` or `fit` is a call of its own.
     if call is None or (is_whole and outer is not None and call.entry[1] != "forward"):
-        call, frame.starts_call = Call(entry, frame.region == PLAIN, is_whole), True
+        call, frame.starts_call = Call(entry, frame.scope == PLAIN, is_whole), True
+        for key, (holder, name) in part.read_buffers.items():
+            call.buffers_before[key] = getattr(module if holder is None else holder, name).clone()
         if frame.backward == -1:  # A backward pass that raised has left its entry.
             calls.enclosing.clear()
-    elif outer is not None and outer.region == frame.region and not is_sharded(module):
+    elif outer is not None and outer.scope == frame.scope and not is_sharded(module):
         frame.cache = outer.cache
     if frame.cache is None and is_forward:
         frame.cache = {}
     frame.call, frame.is_open = call, True
     _running.frames[calls] = frame
-    is_block = is_forward and not part.is_root and is_sharded(module)
-    if is_block and part.builds and frame.region == PLAIN and frame.backward == -1:
-        frame.lean = Lean()
 
 
 @never_traced
 def close_frame(frame: Frame, calls: Calls) -> None:
     """Let go of a frame that is no longer open."""
     frame.cache = None
-    if frame.lean is not None:
-        frame.lean.close()
     if frame.starts_call:
         frame.call.end = next_node_number()
     top = _top(calls)
@@ -183,19 +224,21 @@ def close_frame(frame: Frame, calls: Calls) -> None:
     else:
         _running.frames[calls] = top
     if frame.starts_call:
-        buffers, frame.call.buffers = frame.call.buffers, []
-        for name, tensor, before in buffers:
-            if version(tensor) != before:
-                raise RuntimeError(lost_write(name))
+        call = frame.call
+        buffers, deferred, call.buffers, call.deferred = call.buffers, call.deferred, [], []
+        for weight in deferred:
+            weight.refuse_lost_write()
+        for check in filter(WriteCheck.has_changed, buffers):
+            raise RuntimeError(lost_write(check.name))
 
 
-def take_back(calls: Calls) -> None:
+def warn_if_modified(calls: Calls) -> None:
     """Warn if the weight that was last read outside a call has been written, as by `nn.init`."""
-    lent, calls.lent = calls.lent, None
-    if lent is not None and differs(lent[2], lent[1]):
+    check, calls.last_read = calls.last_read, None
+    if check is not None and check.has_changed():
         warnings.warn(
-            f"Code wrote into the derived weight {lent[0]!r}, as nn.init and reset_parameters do, "
-            "but it is derived anew for each reader, so the write is lost. Set it with "
+            f"Code wrote into the derived weight {check.name!r}, as nn.init and reset_parameters "
+            "do, but it is derived anew for each reader, so the write is lost. Set it with "
             "net.load_originals(fr.assign(...)), or initialise the module before fr.init.",
             stacklevel=5,
         )
@@ -207,11 +250,6 @@ def lost_write(name: str) -> str:
         f"The forward writes the derived buffer {name!r}, a change that the originals cannot "
         "hold. Drop its transform."
     )
-
-
-def in_call(calls: Calls) -> bool:
-    """Whether this thread is inside a call."""
-    return current(calls) is not None
 
 
 def recomputed(calls: Calls, entry: tuple[int, str] | None) -> Call | None:

@@ -1,76 +1,86 @@
 """The value that a weight has where it is read: in a call, outside one, or in a recomputation."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .._base.protocol import Tensors
+from .._base import torch_private as private
+from .._base.draws import Draws
+from .._base.protocol import Context, Memo, Tensors
 from .._base.tensors import differs
-from .._base.torch_private import (
-    backward_pass,
-    has_values,
-    is_eager_autograd,
-    never_traced,
-    saving_hook,
-    unobserved,
-    version,
-)
-from .._weights.derive import Value, changes_state
-from .._weights.lean import PLAIN, Lean, region_now
-from .._weights.random import random_state, same_random_state
-from ._frames import WAITING, Call, Calls, Frame, current, recomputed, take_back
-from ._sites import Draw, Site
+from .._weights.deferred.backward import autograd_scope, recomputed_in_backward
+from .._weights.deferred.readers import WriteCheck, temporary
+from .._weights.deferred.weight import Deferred, Value
+from ._frames import WAITING, Call, Calls, FirstUse, Frame, current, recomputed, warn_if_modified
+from ._sites import Site
 
 
-@never_traced
+@private.never_traced
 def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
-    """The value that a weight has for the code that is running."""
+    """Return the value that a weight has for the code that is running."""
     frame, weight = current(calls), site.weight
-    key = (weight.chain.name, site.training(reader))
-    region = region_now()
-    if frame is not None and weight.written and frame.region[0] is region[0]:
-        region = frame.region  # What is written under no_grad must be there for the next reader.
-    cache = frame.cache if frame is not None and frame.region == region else None
+    if frame is None and not private.in_backward():
+        return _outside(calls, site, reader)
+    key, scope = (weight.chain.name, site.training(reader)), autograd_scope()
+    if frame is not None and weight.written and frame.scope[0] is scope[0]:
+        scope = frame.scope  # What is written under no_grad must be there for the next reader.
+    cache = frame.cache if frame is not None and frame.scope == scope else None
     if cache is not None and key in cache:
         return cache[key]  # type: ignore[no-any-return]
     if weight.written:
-        with torch.set_grad_enabled(region[1]):
+        with torch.set_grad_enabled(scope[1]):
             value = _derive(calls, frame, site, reader)
-    elif frame is not None and region == PLAIN and isinstance(hook := saving_hook(), Lean):
-        value = _derive_lean(hook, calls, frame, site, reader)
+        _refuse_second_copy(frame, key, value)
     else:
         value = _derive(calls, frame, site, reader)
-    built = value if isinstance(value, Tensor) else value.x
-    if calls.on_gradient is not None and getattr(built, "grad_fn", None) is not None:
-        built.register_hook(functools.partial(calls.on_gradient, key[0]))
-    if frame is None and backward_pass() == -1 and is_eager_autograd():
-        value = _lend(calls, site, reader, value)
-    if weight.written:
-        _refuse_lost_write(frame, key, value)
+    _report_gradient(calls, key[0], value)
+    if frame is not None and isinstance(value, Deferred):
+        frame.call.deferred.append(value)
+    elif frame is not None and weight.is_buffer and isinstance(value, Tensor):
+        value = temporary(value)
+        frame.call.buffers.append(WriteCheck(key[0], value))
     if cache is not None:
         cache[key] = value
-    if weight.is_buffer and frame is not None and isinstance(value, Tensor):
-        frame.call.buffers.append((key[0], value, version(value)))
     return value
 
 
-def _lend(calls: Calls, site: Site, reader: nn.Module, value: Value) -> Tensor:
-    """Remember a weight that is read outside any call, to notice a write into it."""
-    take_back(calls)
-    weight: Tensor = value if isinstance(value, Tensor) else value()
-    is_plain = type(weight) is Tensor and has_values(weight) and weight.layout == torch.strided
-    if is_plain and not any(weight is tensor for tensor in site.originals(reader)):
-        with unobserved():
-            calls.lent = site.weight.chain.name, weight.detach(), weight.detach().clone()
+def _report_gradient(calls: Calls, name: str, value: Value) -> None:
+    if calls.on_gradient is not None:
+        built = value if isinstance(value, Tensor) else value.x
+        if getattr(built, "grad_fn", None) is not None:
+            built.register_hook(functools.partial(calls.on_gradient, name))
+
+
+def _outside(calls: Calls, site: Site, reader: nn.Module) -> Tensor:
+    """The weight with no draw and no change of state. A write into it is noticed later."""
+    warn_if_modified(calls)
+    weight = _at_rest(calls, site, reader, {})
+    is_plain = type(weight) is Tensor and weight.layout == torch.strided
+    is_watched = is_plain and private.has_values(weight) and private.is_eager_autograd()
+    if is_watched and not any(weight is tensor for tensor in site.originals(reader)):
+        calls.last_read = WriteCheck(site.weight.chain.name, weight, by_value=True)
     return weight
 
 
-def _refuse_lost_write(frame: Frame | None, key: tuple[str, bool], value: Value) -> None:
+def _at_rest(calls: Calls, site: Site, reader: nn.Module, known: Tensors) -> Tensor:
+    given, chain = site.stored_tensors(reader), site.weight.chain
+    for key, (module, source) in site.upstream(reader).items():
+        given[key] = known[key] if key in known else _at_rest(calls, source, module, known)
+    training = site.training(reader) and not (site.weight.acting or site.varies(reader))
+    value = site.derive(given, chain.context(training))[0]
+    _report_gradient(calls, chain.name, value)
+    known[chain.name] = value.build() if isinstance(value, Deferred) else value
+    return known[chain.name]
+
+
+def _refuse_second_copy(frame: Frame | None, key: tuple[str, bool], value: Value) -> None:
+    """Raise if an enclosing frame holds the weight, and the forward has written that one."""
     while frame is not None:
         earlier = None if frame.cache is None else frame.cache.get(key)
         if isinstance(earlier, Tensor) and isinstance(value, Tensor):
-            with unobserved():
+            with private.unobserved():
                 is_lost = differs(earlier, value)
             if is_lost:
                 raise RuntimeError(
@@ -81,79 +91,68 @@ def _refuse_lost_write(frame: Frame | None, key: tuple[str, bool], value: Value)
 
 
 def _derive(calls: Calls, frame: Frame | None, site: Site, reader: nn.Module) -> Value:
-    tensors = site.tensors(reader)
-    if not site.varies(reader):
-        if frame is None:  # Outside a call an adapter's dropout does not count.
-            is_outside = site.weight.acting and backward_pass() == -1
-            return site.weight.derive(tensors, site.training(reader) and not is_outside)[0]
-        return site.weight.derive(tensors, site.training(reader), frame.cache)[0]
-    if backward_pass() != -1 and torch.is_grad_enabled():
-        return _in_backward(calls, frame, site, reader, tensors)
-    if frame is None:
-        return site.weight.derive(tensors, False)[0]
-    return _in_forward(calls, frame.call, site, reader, tensors)
+    given, varies = site.given(reader), site.varies(reader)
+    draws_late = calls.generator is not None and site.weight.acting  # As an adapter's dropout does.
+    call = None if frame is None else frame.call
+    if varies or draws_late:
+        call = call or recomputed(calls, None)
+    if call is not None and call.buffers_before:
+        given |= {key: value for key, value in call.buffers_before.items() if key in given}
+
+    def context(memo: Memo | None) -> Context:
+        return site.weight.chain.context(site.training(reader), calls.generator, memo)
+
+    if call is not None and (varies or draws_late):
+        calls.await_recomputation(call)
+    if varies and (call is None or (private.in_backward() and torch.is_grad_enabled())):
+        return _in_backward(call, site, reader, given, context(None if call is None else call.memo))
+    if varies:
+        assert call is not None
+        first = _first_use(call, site, given, context(None))
+        ctx, fixed = context(first.memo), {k: t for k, t in given.items() if k not in site.state}
+        again = functools.partial(first.repeat, site, given, ctx)
+        return _sparingly(site, lambda: first.derive(site, reader, given, ctx), fixed, again)
+    ctx = context(call.memo if call and draws_late else frame and frame.cache)  # type: ignore[arg-type]
+    if calls.lazy and calls.on_gradient is None and not private.in_torch_func():
+        return site.derive(given, ctx, lazy=True)[0]
+    return _sparingly(site, lambda: site.derive(given, ctx)[0], given)
 
 
-def _derive_lean(lean: Lean, calls: Calls, frame: Frame, site: Site, reader: nn.Module) -> Value:
-    weight, tensors, training = site.weight, site.tensors(reader), site.training(reader)
-    draw = _draw(frame.call, site, reader, tensors) if site.varies(reader) else None
-
-    def again() -> Value:
-        if draw is None:
-            return weight.derive(tensors, training)[0]
-        return draw.repeat(weight, tensors, training)
-
-    def first() -> Value:
-        return again() if draw is None else draw.use(site, reader, tensors)
-
-    fixed = {key: t for key, t in tensors.items() if draw is None or key not in weight.state}
-    return lean.derive(first, again, fixed)
+def _sparingly(site: Site, derive: Any, fixed: Tensors, again: Any = None) -> Value:
+    """Derive a weight that backward may derive again, unless the forward will change it."""
+    is_kept = site.weight.written or not site.weight.start
+    return derive() if is_kept else recomputed_in_backward(derive, fixed, again)  # type: ignore[no-any-return]
 
 
-def _draw(call: Call, site: Site, reader: nn.Module, tensors: Tensors) -> Draw:
-    """The call's draw for a weight. A method that steps an optimizer then gets a new one."""
-    weight = site.weight
-    key = (weight.chain.name, site.training(reader))
-    versions = [version(tensor) for name, tensor in tensors.items() if name not in weight.state]
-    draw = call.draws.get(key)
-    if draw is None or (call.entry[1] != "forward" and draw.versions != versions):
-        if draw is not None and draw.memo is call.memo:
+def _first_use(call: Call, site: Site, given: Tensors, ctx: Context) -> FirstUse:
+    """The call's record of a weight. A method that steps an optimizer then gets a new one."""
+    key = (ctx.name, ctx.training)
+    versions = private.versions([t for name, t in given.items() if name not in site.state])
+    first = call.uses.get(key)
+    if first is None or (call.entry[1] != "forward" and first.versions != versions):
+        if first is not None and first.memo is call.memo:
             call.memo = {}
-        with unobserved():
-            state = {name: tensors[name].clone() for name in weight.state}
-        random = random_state(tensors[weight.chain.inputs[0]].device)
-        draw = call.draws[key] = Draw(state, random, versions, call.memo)
-    return draw
-
-
-def _in_forward(calls: Calls, call: Call, site: Site, reader: nn.Module, tensors: Tensors) -> Value:
-    hook, has_gradients = region_now()
-    may_be_recomputed = hook is not None or (call.is_plain and not has_gradients)
-    if may_be_recomputed and call not in calls.waiting:
-        calls.waiting.append(call)
-    return _draw(call, site, reader, tensors).use(site, reader, tensors)
+        with private.unobserved():
+            state = {name: given[name].clone() for name in site.state}
+        draws = Draws([given[site.weight.chain.inputs[0]].device, ctx.generator])
+        first = call.uses[key] = FirstUse(state, draws, versions, call.memo)
+    return first
 
 
 def _in_backward(
-    calls: Calls, frame: Frame | None, site: Site, reader: nn.Module, tensors: Tensors
+    call: Call | None, site: Site, reader: nn.Module, given: Tensors, ctx: Context
 ) -> Value:
-    weight, training = site.weight, site.training(reader)
-    call = recomputed(calls, None) if frame is None else frame.call
-    if call is not None:
-        draw = call.draws.get((weight.chain.name, training))
-        if draw is not None:
-            return draw.repeat(weight, tensors, training)
-        if call.is_whole and not weight.state:  # The checkpoint has rewound the generators.
-            return _in_forward(calls, call, site, reader, tensors)
-    device = tensors[weight.chain.inputs[0]].device
-    before = random_state(device)
-    value, updates = weight.derive(tensors, training)
-    if not changes_state(weight.chain, tensors, updates) and same_random_state(
-        before, random_state(device)
-    ):
+    if call is not None and (ctx.name, ctx.training) in call.uses:
+        return call.uses[ctx.name, ctx.training].repeat(site, given, ctx)
+    if call is not None and call.is_whole and not site.state and ctx.generator is None:
+        # The checkpoint has rewound the generators.
+        return _first_use(call, site, given, ctx).derive(site, reader, given, ctx)
+    before = Draws([given[site.weight.chain.inputs[0]].device, ctx.generator])
+    value, updates = site.derive(given, ctx)
+    if not (updates or before.torch_drew()):
         return value
     raise RuntimeError(
-        f"Activation checkpointing is recomputing {weight.chain.name!r}, but the state or random "
-        f"draw that {weight.chain} used is gone, so the gradient would be wrong. Checkpoint inside "
-        f"the module and not around it, and run backward within {WAITING} calls."
+        f"Activation checkpointing is recomputing {ctx.name!r}, but the state or random draw that "
+        f"{site.weight.chain} used is gone, so the gradient would be wrong. Checkpoint inside the "
+        f"module and not around it, and run backward within {WAITING} calls."
     )

@@ -8,19 +8,22 @@ from typing import Any
 
 from .._base.protocol import Peer
 from .._weights.chain import Chain
-from ._frames import Calls, Part
-from ._sites import Site, Weight
+from .._weights.derive import Weight
+from ._frames import Calls, ModuleState
+from ._sites import Site
 
 Record = dict[str, Any]
 
 
-def as_record(part: Part) -> Record:
+def as_record(part: ModuleState) -> Record:
     sites = {attribute: _site_record(site) for attribute, site in part.sites.items()}
     return {
         "tree": part.calls.token,
         "sites": sites,
         "is_root": part.is_root,
         "builds": part.builds,
+        "read_buffers": part.read_buffers,
+        "options": (part.calls.lazy, part.calls.generator),
     }
 
 
@@ -31,20 +34,22 @@ def _site_record(site: Site) -> Record:
         "transforms": [link.transform for link in chain.links],
         "starts_from": chain.sources,
         "peers": list(map(tuple, chain.peers)),
-        "flags": (weight.acting, weight.written, weight.is_buffer, weight.varies),
+        "flags": (weight.acting, weight.written, weight.is_buffer, weight.varying, weight.can_wait),
         "owner": site.owner,
         "stores": site.stores,
         "sources": site.sources,
     }
 
 
-def from_record(record: Record) -> Part:
+def from_record(record: Record) -> ModuleState:
     # One list for the whole tree, in which its first module leaves the Calls.
     token = record["tree"]
     if not token:
-        token.append(Calls())
+        token.append(Calls(*record.get("options", ())))
     sites = {attribute: _site(each) for attribute, each in record["sites"].items()}
-    return Part(token[0], sites, record["is_root"], record["builds"])
+    return ModuleState(
+        token[0], sites, record["is_root"], record["builds"], record.get("read_buffers", {})
+    )
 
 
 def _site(record: Record) -> Site:

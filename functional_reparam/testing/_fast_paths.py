@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._base.product import Operation, Product
 from .._base.protocol import Context, Tensors
-from .._weights.acting import composed
 from .._weights.chain import Link
+from .._weights.deferred.acting import composed
 from ._calculus import Function, Plane, require_vmap_is_loop, stack, with_gradients
 from ._subject import Start, Subject, require, require_all_close, require_close
 

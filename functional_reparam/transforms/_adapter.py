@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.product import Operation, Product, promoted
-from .._base.protocol import Context, Tensors, Transform
+from .._base.protocol import Context, Tensors, Traits, Transform
 from .._base.rows import to_rows
 from .._base.tensors import widen
 
@@ -16,7 +16,7 @@ from .._base.tensors import widen
 class Adapter(Transform):
     """A few trainable tensors over a weight that may stay frozen."""
 
-    _needs_outputs = True
+    traits = Traits(deterministic=True, uses_layout=True)
 
     @property
     def _dropout(self) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._base.errors import describe
-from .._base.protocol import Context, Tensors, Transform
+from .._base.protocol import Context, Tensors, Traits, Transform
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,6 @@ class From(Transform):
     source: str | tuple[str, ...]
     fn: Callable[..., Tensor] | None = None
 
-    _spans_members = True
-
     def __post_init__(self) -> None:
         if isinstance(self.source, list):
             object.__setattr__(self, "source", tuple(self.source))
@@ -54,12 +52,9 @@ class From(Transform):
             raise ValueError(f"From has {len(names)} sources, and needs an fn to combine them.")
 
     @property
-    def _sources(self) -> tuple[str, ...]:
-        return self.source if isinstance(self.source, tuple) else (self.source,)
-
-    @property
-    def _holds_code(self) -> bool:
-        return self.fn is not None
+    def traits(self) -> Traits:
+        sources = self.source if isinstance(self.source, tuple) else (self.source,)
+        return Traits(deterministic=self.fn is None, whole_stack=True, sources=sources)
 
     def forward(self, x: tuple[Tensor, ...], own: Tensors, ctx: Context) -> Tensor:
         return x[0] if self.fn is None else self.fn(*x)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import require_number
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.tensors import widen
 
 
@@ -34,8 +34,7 @@ class Gaussian(Transform):
     prior_std: float = 1.0
     initial_std: float = field(default=0.01, kw_only=True)
 
-    _entrywise = True
-    _entry_fields = ("log_std",)
+    traits = Traits(entrywise=True, entry_fields=("log_std",))
 
     def __post_init__(self) -> None:
         require_number(self, "prior_std", above=0)

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._base.errors import require_choice
 from .._base.layout import Layout
 from .._base.product import Product
-from .._base.protocol import Context, Field, Tensors
+from .._base.protocol import Context, Field, Tensors, Traits
 from .._base.rows import from_rows, rows_shape, to_rows, transposed
 from .._base.tensors import or_one
 from ._adapter import Adapter, as_linear, require_dimensions
@@ -34,7 +34,7 @@ class IA3(Adapter):
 
     dim: Literal["out", "in"] = "out"
 
-    _entrywise = True
+    traits = Traits(deterministic=True, entrywise=True, uses_layout=True)
 
     def __post_init__(self) -> None:
         require_choice(self, "dim", ("out", "in"))

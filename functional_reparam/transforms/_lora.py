@@ -12,7 +12,7 @@ from .._base.autocast import without_autocast
 from .._base.errors import require_choice, require_count
 from .._base.layout import Layout
 from .._base.product import Product
-from .._base.protocol import Context, Field, Tensors
+from .._base.protocol import Context, Field, Tensors, Traits
 from .._base.rows import from_rows, rows_shape, to_rows
 from .._base.tensors import or_one, squared
 from ._adapter import Adapter, add_product, as_linear, require_dimensions, require_dropout
@@ -116,7 +116,7 @@ class LoRA(_Factors):
     # The argument is `init`, which as an attribute would hide the method of that name.
     start: Literal["zeros", "pissa"] = field(default="zeros", kw_only=True, metadata=_LATER)
 
-    _entrywise = True
+    traits = Traits(deterministic=True, entrywise=True, uses_layout=True)
 
     def __init__(
         self,
@@ -190,6 +190,8 @@ class DoRA(_Factors):
     """
 
     detach_norm: bool = field(default=True, kw_only=True)
+
+    traits = Adapter.traits
 
     def __post_init__(self) -> None:
         super().__post_init__()

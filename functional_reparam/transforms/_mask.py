@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.tensors import or_one
 from .._base.torch_private import BEFORE_2_13, in_torch_func, is_jit_tracing, is_plain_autograd
 
@@ -35,8 +35,7 @@ class Mask(Transform):
     from_zeros: bool = field(default=False, kw_only=True, metadata={"omit_default": True})
 
     stackable = True
-    _entrywise = True
-    _mask_field = "mask"
+    traits = Traits(deterministic=True, entrywise=True, mask="mask")
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         return {"mask": Field(ctx.shape, "fixed")}
@@ -118,7 +117,7 @@ class Dropout(Transform):
 
     p: float
 
-    _entrywise = True
+    traits = Traits(entrywise=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.p, bool) or not isinstance(self.p, (int, float)) or not 0 <= self.p <= 1:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import require_number
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.tensors import or_one, squared
 from .._base.torch_private import any_in_batch, has_values
 from ._fused_norm import fused_weight_norm
@@ -37,8 +37,8 @@ class WeightNorm(Transform):
     stackable = True
 
     @property
-    def _needs_outputs(self) -> bool:
-        return self.dim == "out"
+    def traits(self) -> Traits:
+        return Traits(deterministic=True, uses_layout=self.dim == "out")
 
     def __post_init__(self) -> None:
         require_dim(self, whole=True)
@@ -100,8 +100,8 @@ class Sphere(Transform):
     stackable = True
 
     @property
-    def _needs_outputs(self) -> bool:
-        return self.dim == "out"
+    def traits(self) -> Traits:
+        return Traits(deterministic=True, uses_layout=self.dim == "out")
 
     def __post_init__(self) -> None:
         require_dim(self, whole=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._base.protocol import Context, Field, Tensors
+from .._base.protocol import Context, Field, Tensors, Traits
 from ._adapter import Adapter, require_dimensions
 
 
@@ -26,7 +26,7 @@ class Shift(Adapter):
 
     scale: float = 1.0
 
-    _entrywise, _needs_outputs = True, False
+    traits = Traits(deterministic=True, entrywise=True)
 
     def __post_init__(self) -> None:
         if type(self.scale) not in (int, float) or not math.isfinite(self.scale):
@@ -62,6 +62,8 @@ class TrainableTokens(Adapter):
     """
 
     indices: Sequence[int]
+
+    traits = Adapter.traits
 
     def __post_init__(self) -> None:
         given = self.indices

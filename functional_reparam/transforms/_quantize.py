@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .._base.errors import require_choice, require_count
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.rows import from_rows, rows_shape, to_rows
 from .._base.tensors import or_one, widen
 from .._base.torch_private import any_in_batch, has_values
@@ -105,8 +105,8 @@ class Quantize(Transform):
         return _straight_through(x, self._join(grid, ctx).to(x.dtype))
 
     @property
-    def _needs_outputs(self) -> bool:
-        return self.per != "tensor"
+    def traits(self) -> Traits:
+        return Traits(deterministic=True, uses_layout=self.per != "tensor")
 
     @property
     def _steps(self) -> int:

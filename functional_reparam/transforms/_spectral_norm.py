@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import require_choice, require_count
-from .._base.protocol import Context, Field, Tensors, Transform
+from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.tensors import or_one, squared, widen
 from ._shared import (
     Dim,
@@ -49,8 +49,8 @@ class SpectralNorm(Transform):
     stackable = True
 
     @property
-    def _needs_outputs(self) -> bool:
-        return self.dim == "out"
+    def traits(self) -> Traits:
+        return Traits(deterministic=True, uses_layout=self.dim == "out")
 
     def __post_init__(self) -> None:
         require_count(self, "iterations")

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._base.errors import require_count, require_number
 from .._base.layout import member_of
 from .._base.product import Product
-from .._base.protocol import Context, Field, Tensors
+from .._base.protocol import Context, Field, Tensors, Traits, shared_key
 from .._base.rows import from_rows, rows_shape
 from ._adapter import Adapter, add_product, require_dimensions, require_dropout
 
@@ -37,8 +37,7 @@ class VeRA(Adapter):
     initial_d: float = field(default=0.1, kw_only=True)
     dropout: float = field(default=0.0, kw_only=True)
 
-    _shared = ("vera_A", "vera_B")
-    _has_peers = True
+    traits = Traits(deterministic=True, uses_layout=True, shared=("vera_A", "vera_B"), peers=True)
 
     def __post_init__(self) -> None:
         require_count(self, "rank")
@@ -63,9 +62,9 @@ class VeRA(Adapter):
         like, own = self._like(weight, ctx), rows_shape(ctx.shape, ctx.layout)
         sizes = [(self.rank, *own)] + [
             (peer.transform.rank, *rows_shape(*member_of(peer.shape, peer.layout)))
-            for peer in ctx._peers()
+            for peer in ctx.peers()
             if isinstance(peer.transform, VeRA) and len(peer.shape) > 1
-            if (peer.transform.name, peer.transform.share) == (self.name, self.share)
+            if any(shared_key(peer.transform, f) == shared_key(self, f) for f in self.traits.shared)
         ]
         rank, outputs, inputs = map(max, zip(*sizes, strict=True))
 

@@ -179,7 +179,7 @@ def test_a_batched_tensor_in_the_closure_is_refused(wrap):
     def total(w):
         return torch.vmap(lambda x: wrap(lambda w: (w * x).sin())(w))(torch.arange(3.0)).sum()
 
-    with pytest.raises(RuntimeError, match="batched.*Pass it as an argument"):
+    with pytest.raises(RuntimeError, match=r"batched.*Pass it as an argument"):
         grad(total)(torch.ones(()))
 
 
@@ -308,7 +308,7 @@ def test_eager_refuses_forward_mode_through_a_backward_outside_autograd():
 
 
 def test_eager_names_members_of_different_shapes():
-    with pytest.raises(ValueError, match="member 0.*member 1"):
+    with pytest.raises(ValueError, match=r"member 0.*member 1"):
         torch.func.vmap(eager(lambda x: x[x > 0]))(torch.tensor([[1.0], [-1.0]]))
 
 

@@ -231,7 +231,7 @@ def test_a_restart_after_a_write_into_an_argument_is_refused(write, mode):
         write(x, shared, box)
         return x if is_positive else -x
 
-    with mode(), pytest.raises(RuntimeError, match="wrote into .*argument"):
+    with mode(), pytest.raises(RuntimeError, match=r"wrote into .*argument"):
         vmap(f, (0, None, None))(ROWS.clone(), torch.ones(3), Box())
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, distributions, nn
 from ..._base.errors import describe
 from ..._base.layout import Layout
 from ..._base.protocol import Context, Field, Role, Tensors, Transform
+from ..._base.tensors import is_same
 from ..._base.torch_private import (
     BEFORE_2_13,
     BUFFERS,
@@ -21,6 +22,7 @@ from ..._base.torch_private import (
 )
 from ..._modules.survey import Survey
 from ..._replica.replica import Replica
+from ..keys import key_of
 from .distributions import from_distributions
 
 
@@ -71,13 +73,18 @@ def adapt(source: Any, blame: str) -> Transform:
     )
 
 
+def as_stored(link: Transform, name: str, stored: Container[str], is_first: bool) -> Transform:
+    """Return a link of the tensor `name`, told which of its keys exist if it is a module."""
+    if not isinstance(link, ModuleTransform):
+        return link
+    return link.as_stored(lambda field: key_of(name, link, field) in stored, is_first)
+
+
 @dataclass(frozen=True)
 class FunctionTransform(Transform):
     """A function from tensor to tensor, with no inverse."""
 
     function: Callable[[Tensor], Tensor]
-
-    _holds_code = True
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         return self.function(x)
@@ -101,10 +108,7 @@ class ModuleTransform(Transform):
     inputs: int | None = None
     filled: tuple[str, ...] = ()
 
-    _holds_code = True
-    _returns_all_state = True
-
-    def _resolved(self, is_stored: Callable[[str], bool], is_first: bool) -> Transform:
+    def as_stored(self, is_stored: Callable[[str], bool], is_first: bool) -> Transform:
         count = 0
         if hasattr(self.module, "right_inverse"):
             while is_first and is_stored(f"original{count}"):
@@ -162,14 +166,15 @@ class ModuleTransform(Transform):
         return self.step(x, own, ctx)[0]
 
     def step(self, x: Any, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
-        """Return the weight and all buffers; the caller finds out which of them changed."""
+        """Return the weight and the buffers that changed, or all where values cannot be read."""
         if BEFORE_2_13 and torch.compiler.is_dynamo_compiling():
             break_graph("Compiling a transform that is a module needs torch 2.13 or later.")
         slots = Survey(self.module).slots
         buffers = [name for name in own if name not in slots or slots[name].kind == BUFFERS]
         twin = self._replica(own | {name: own[name].clone() for name in buffers}, ctx)
         weight = twin(*x) if isinstance(x, tuple) else twin(x)
-        return weight, {name: _buffers(twin, name)[name.rpartition(".")[2]] for name in buffers}
+        state = {name: _buffers(twin, name)[name.rpartition(".")[2]] for name in buffers}
+        return weight, {name: new for name, new in state.items() if not is_same(own[name], new)}
 
     def _replica(self, own: Tensors, ctx: Context) -> Any:
         twin = Replica(Survey(self.module), own, ctx.training).modules[0]

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Container, Mapping
 from typing import Any
 
-from ..._base.protocol import Transform
+from ..._base.protocol import Transform, shared_key
 from ..._base.torch_private import PARAMETERS
 from ..._modules.survey import Survey
-from ..keys import key_of, shared_key
+from ..keys import key_of
 from .adapt import ModuleTransform
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..._base.protocol import Tensors
 from ..._weights.chain import Chain
+from ..._weights.foreign.adapt import FunctionTransform, ModuleTransform
 from ...transforms import Mask, Orthogonal, SpectralNorm, WeightNorm
 from .forms import Form
 from .links import torch_orthogonal
@@ -88,7 +89,9 @@ class Speller:
                 self._spectral_norm(keys["_u"], keys["_v"])
             elif type(link.transform) is Orthogonal and keys.keys() == {"base"} and not index:
                 return self._orthogonal(link.transform, form.inputs[0], keys["base"])
-            elif keys.keys() == link.keys.keys() and link.transform._holds_code:
+            elif keys.keys() == link.keys.keys() and isinstance(
+                link.transform, (FunctionTransform, ModuleTransform)
+            ):
                 found = self._take(type(link.transform)) or {}
                 self.written |= {key: found[field] for field, key in keys.items()}
             else:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.tensors import is_inexact
-from ..._call.bytecode import reached
+from ..._replica.bytecode import reached
 from .analysis import Analysis, Step
 from .labels import Array, Labels, dims_of
 from .running import Run

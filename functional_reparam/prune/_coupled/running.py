@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from ..._base import torch_private as private
 from ..._base.protocol import Tensors
 from ..._base.tensors import tensors_in, widen
-from ..._call.batches import call
+from ..._calibration.batches import call
 from ..._call.writes import find_writes
 from ..._modules.survey import Survey
 from ..._replica.replica import Replica

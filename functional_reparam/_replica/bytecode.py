@@ -5,7 +5,7 @@ import functools
 import inspect
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .._modules.layers import is_stock
@@ -23,7 +23,7 @@ class Reading(NamedTuple):
         names: The attributes and globals that it mentions, unless only to ask a shape or dtype.
         mutates: Whether it has any in-place operation.
         writes: Whether it has one, and gets past autograd with `.data`, `.detach()` or `no_grad`.
-        helpers: The global functions that it names, other than torch's.
+        helpers: The functions that it names, in its own file or another, other than torch's.
     """
 
     names: frozenset[str] = frozenset()
@@ -49,6 +49,8 @@ def reading_of(function: Any) -> Reading:
     inner = plain_function(inspect.unwrap(outer)) or outer
     found = _read(inner.__code__, outer.__code__.co_name == "decorate_context")  # @no_grad()
     named = [inner.__globals__.get(name) for name in found.names]
+    files = [vars(each) for each in named if isinstance(each, ModuleType)]
+    named += [file.get(name) for file in files for name in found.names]
     helpers = [f for f in named if isinstance(f, FunctionType)]
     return found._replace(helpers=tuple(f for f in helpers if not _is_torch(f)))
 

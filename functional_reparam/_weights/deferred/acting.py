@@ -5,54 +5,36 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._base.autocast import without_autocast
-from .._base.product import Operation, Product
-from .._base.protocol import Context
-from .._base.torch_private import PARAMETERS
-from .._modules.operations import operation_of
-from .._modules.survey import Slot
-from .chain import Chain, Link
+from ..._base.autocast import without_autocast
+from ..._base.product import Operation, Product
+from ..._base.protocol import Context
+from ..._base.torch_private import PARAMETERS
+from ..._modules.operations import operation_of
+from ..._modules.survey import Slot
+from ..chain import Chain, Link
 
 
-def acting_links(chain: Chain, slot: Slot, layer: nn.Module) -> tuple[int, Operation | None]:
-    """How many links at the chain's end the layer can run, and what it does with a weight."""
-    if not chain.links or not _acts(chain, chain.links[-1], True):
-        return 0, None
+def acting_links(chain: Chain, slot: Slot, layer: nn.Module) -> int:
+    """Count the links at the chain's end that the layer can run on its input."""
     sites = list(slot.sites.values())
     if sites[0][1:] != (PARAMETERS, "weight") or sites.count(sites[0]) < len(sites):
-        return 0, None
+        return 0
     operation = None if "forward" in layer.__dict__ else operation_of(layer)
     if operation is None or operation.layout != chain.layout:
-        return 0, None
+        return 0
     if "bias" not in layer.__dict__[PARAMETERS] and not chain.layout.lookup:
-        return 0, None
+        return 0
     count = 0
     for link in reversed(chain.links):
-        if not _acts(chain, link, type(operation) is Operation):
+        on_input, linear = link.transform.on_input, link.transform.linear
+        if link.is_stateful or (
+            on_input is None and (linear is None or type(operation) is not Operation)
+        ):
             break
         count += 1
-        if link.transform.on_input is None:  # `linear` takes a built input.
+        if on_input is None:  # `linear` takes a built input.
             break
-    return count, operation
-
-
-def _acts(chain: Chain, link: Link, is_linear: bool) -> bool:
-    transform = link.transform
-    if transform.on_input is None and not (is_linear and transform.linear is not None):
-        return False
-    roles = [chain.declared[key].role for key in link.keys.values() if key in chain.declared]
-    return not (transform._has_step and "state" in roles)
-
-
-def run_layer(
-    weight: Any, operation: Any, bias: Tensor | None, input: Tensor, size: list[int] | None = None
-) -> Tensor:
-    """Do what the layer's own `forward(input)` would, with a built or an unbuilt weight."""
-    if size is not None:
-        operation = operation.sized(input, size)
-    if isinstance(weight, Tensor):
-        return operation.finish(operation(input, weight, bias), input)  # type: ignore[no-any-return]
-    return weight.run(operation, input, bias)  # type: ignore[no-any-return]
+    return count
 
 
 def composed(

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._base.errors import describe
 from .._base.protocol import Tensors
+from .._call.options import Options
+from .._call.run import run
 from .._weights.plan import Plan, bind
-from .options import Options
-from .run import run
 
 
 def network_on(plan: Plan, weights: Tensors, training: bool | None) -> Callable[..., Any]:

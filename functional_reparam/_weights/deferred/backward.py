@@ -12,34 +12,61 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from .._base.protocol import Tensors
-from .._base.torch_private import in_backward, saving_hook, version, view_base
+from ..._base.protocol import Tensors
+from ..._base.torch_private import drop_saving_hook, saving_hook, version, view_base
 
 _Value = TypeVar("_Value")
 PLAIN = (None, True)
 
 
-def region_now() -> tuple[object, bool]:
-    """Changes on the way into a checkpoint: the reentrant kind turns gradients off."""
+def autograd_scope() -> tuple[object, bool]:
+    """Return the saved-tensor hook and the grad mode, one of which every checkpoint changes."""
     hook = saving_hook()
-    return None if isinstance(hook, Lean) else hook, torch.is_grad_enabled()
+    return None if isinstance(hook, _Packer) else hook, torch.is_grad_enabled()
 
 
-def in_plain_region() -> bool:
-    """Whether this code runs once, with gradients on."""
-    return region_now() == PLAIN and not in_backward()
+def recomputing_weights(function: Callable[[], _Value]) -> _Value:
+    """Run `function`, inside which `recomputed_in_backward` takes effect.
+
+    Another hook, such as a checkpoint's, keeps the weights out of memory in its own way.
+    """
+    if autograd_scope() != PLAIN:
+        return function()
+    packer = _Packer()
+    try:
+        return _packing(packer, function)
+    finally:
+        packer.weights.clear()
 
 
-def leanly(derive: Callable[[], _Value], tensors: Tensors) -> _Value:
-    """Run a derivation from `tensors`, through the running `Lean` if there is one."""
-    hook = saving_hook()
-    if isinstance(hook, Lean) and torch.is_grad_enabled():
-        return hook.derive(derive, derive, tensors)
-    return derive()
+def _packing(pack: Callable[[Tensor], Any], function: Callable[[], _Value]) -> _Value:
+    """Run `function` with a saved-tensor hook, and drop the hook wherever an interrupt lands."""
+    try:
+        try:
+            saved_tensors_hooks(pack, _unpack).__enter__()
+            return function()
+        finally:
+            drop_saving_hook(pack)
+    finally:
+        drop_saving_hook(pack)
+
+
+def recomputed_in_backward(
+    derive: Callable[[], _Value], tensors: Tensors, again: Callable[[], _Value] | None = None
+) -> _Value:
+    """Run `derive`, and have backward run it or `again`. Both read `tensors`, which must stay."""
+    packer = saving_hook()
+    if not (isinstance(packer, _Packer) and torch.is_grad_enabled()):
+        return derive()
+    recipe = _Recipe(again or derive, tensors)
+    value = _packing(recipe.pack, derive)
+    memory = _memory_of(value)
+    packer.weights[id(memory)] = (weakref.ref(memory), version(memory), recipe)
+    return value
 
 
 def _memory_of(value: Any) -> Tensor:
-    """The base of a tensor, or of the part of an unbuilt weight that is built."""
+    """The base of a tensor, or of the part of a deferred weight that is built."""
     tensor = value if isinstance(value, Tensor) else value.x
     tensor = tensor[0] if isinstance(tensor, tuple) else tensor
     base = view_base(tensor)
@@ -75,15 +102,14 @@ class _Recipe:
             for source in self.sources:
                 _unchanged(*source)
             saved: list[Tensor] = []
-            keep = saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), _unpack)
-            with torch.enable_grad(), keep:
-                weight = _memory_of(self.again()).detach()
+            with torch.enable_grad():
+                value = _packing(lambda tensor: saved.append(tensor.detach()), self.again)
             if len(saved) != self.count:
                 raise RuntimeError(
                     f"The transforms of {self.sources[0][2]} ran other operations the second "
                     "time. They must depend only on their tensors and torch's random numbers."
                 )
-            self.results = [*saved, weight]
+            self.results = [*saved, _memory_of(value).detach()]
         return self.results[index]
 
 
@@ -92,33 +118,15 @@ def _unpack(packed: Any) -> Tensor:
     return tensor
 
 
-class Lean:
-    """The hook that packs tensors for backward while it is open."""
+class _Packer:
+    """The hook that packs a derived weight as its recipe, and any other tensor as itself."""
 
     def __init__(self) -> None:
-        self._weights: dict[int, tuple[weakref.ref[Tensor], int, _Recipe]] = {}
-        self._hooks: saved_tensors_hooks | None = saved_tensors_hooks(self, _unpack)
-        self._hooks.__enter__()
-
-    def close(self) -> None:
-        if self._hooks is not None:
-            self._hooks.__exit__()
-        self._hooks, self._weights = None, {}
-
-    def derive(
-        self, first: Callable[[], _Value], again: Callable[[], _Value], tensors: Tensors
-    ) -> _Value:
-        """Run `first`, and have backward run `again`. Both read `tensors`, which may not change."""
-        recipe = _Recipe(again, tensors)
-        with saved_tensors_hooks(recipe.pack, _unpack):
-            value = first()
-        memory = _memory_of(value)
-        self._weights[id(memory)] = (weakref.ref(memory), version(memory), recipe)
-        return value
+        self.weights: dict[int, tuple[weakref.ref[Tensor], int, _Recipe]] = {}
 
     def __call__(self, tensor: Tensor) -> Callable[[], Tensor]:
         now, memory = version(tensor), _memory_of(tensor)
-        known = self._weights.get(id(memory))
+        known = self.weights.get(id(memory))
         if known is not None and known[0]() is memory and tensor.layout == torch.strided:
             _, before, recipe = known
             kinds = [(t.dtype, t.is_conj(), t.is_neg()) for t in (tensor, memory)]

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base.errors import describe
-from .._base.product import Product
-from .._base.protocol import Context, Tensors
-from .._base.tensors import tensors_in
-from .._base.torch_private import any_in_batch, has_values
+from ..._base.errors import describe
+from ..._base.product import Product
+from ..._base.protocol import Context, Tensors
+from ..._base.tensors import tensors_in
+from ..._base.torch_private import any_in_batch, has_values
+from ..chain import Chain, Link
+from ..plan import Plan
 from .acting import composed
-from .chain import Chain, Link
-from .plan import Plan
 
 
 def member_keys(chain: Chain, link: Link) -> list[str]:
@@ -111,6 +111,21 @@ class Rows:
                 f"{shape}, whose first dimension is not the batch. Sequence-first layers and "
                 "routed experts cannot follow rows: leave them without an adapter."
             )
+
+    def require_adapters_last(self, plan: Plan, chain: Chain, start: int) -> None:
+        """Refuse a chain whose adapters are not all among the links that act from `start` on."""
+        adapts = [bool(member_keys(chain, link)) for link in chain.links]
+        if True in adapts:
+            if adapts.index(True) < start or False in adapts[adapts.index(True) :]:
+                raise ValueError(self.no_weight(chain))
+            require_batch_first(plan, chain.name)
+
+    def attach(self, chain: Chain, value: Any) -> None:
+        """Have a deferred weight with adapters follow these rows."""
+        if any([member_keys(chain, link) for link in chain.links]):  # noqa: C419
+            if isinstance(value, Tensor):
+                raise ValueError(self.no_weight(chain))
+            value.rows = self
 
     def no_weight(self, chain: Chain) -> str:
         return (

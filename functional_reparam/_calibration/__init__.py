@@ -1,0 +1,1 @@
+"""Running calibration data through a module, and watching what its weights multiply."""

@@ -1,7 +1,7 @@
 """Finding the masks in a tree, and the values that they provably hide."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ from .._base.protocol import Transform
 from .._base.tensors import pieces
 from .._weights.keys import key_of
 from .._weights.plan import links_of
+from ..transforms import From
 from ._entries import PIECE
 from ._memory import Block
 from ._types import builtins
 from ._values import Path
+
+Chains = dict[str, list[Transform]]
 
 # Before a mask: links whose result at one position reads their input at that position only.
 _ENTRYWISE = ("Mask", "Dropout", "LoRA", "IA3")
@@ -30,20 +33,66 @@ def _kinds(links: list[Transform]) -> list[str]:
     return [names.get(type(link), "") for link in links]
 
 
-def mask_keys(transforms: Transforms) -> tuple[set[str], dict[str, list[str]]]:
-    """The keys of all masks, and by tensor name those that hide the tensor's own values."""
-    every: set[str] = set()
+def mask_keys(transforms: Transforms) -> tuple[set[str], Chains]:
+    """Return the keys of all masks, and the links of each tensor that has any."""
+    chains = {name: links for name in transforms if (links := links_of(name, transforms[name]))}
+    masks = {
+        key_of(name, link, "mask")
+        for name, links in chains.items()
+        for link, kind in zip(links, _kinds(links), strict=True)
+        if kind == "Mask"
+    }
+    return masks, chains
+
+
+def _hiding(chains: Chains, stored: Collection[str]) -> dict[str, list[str]]:
+    """Return by tensor name the keys of the stored masks that hide its values from every output."""
     hiding: dict[str, list[str]] = {}
-    for name, given in transforms.items():
-        links = links_of(name, given)
-        kinds = _kinds(links)
-        for position, link in enumerate(links):
-            if kinds[position] == "Mask":
-                every.add(key := key_of(name, link, "mask"))
-                before, after = set(kinds[:position]), set(kinds[position:])
-                if before.issubset(_ENTRYWISE) and after.issubset(_SIGN_BLIND):
-                    hiding.setdefault(name, []).append(key)
-    return every, hiding
+    names = [name for name in chains if name in stored]
+    exposed = _exposed(chains, stored) if names else set()
+    for name in set(names) - exposed:
+        kinds = _kinds(chains[name])
+        for position, link in enumerate(chains[name]):
+            before, after = set(kinds[:position]), set(kinds[position:])
+            hides = before.issubset(_ENTRYWISE) and after.issubset(_SIGN_BLIND)
+            # A mask with a chain of its own is not what is stored under its key.
+            if (
+                kinds[position] == "Mask"
+                and hides
+                and (key := key_of(name, link, "mask")) not in chains
+            ):
+                hiding.setdefault(name, []).append(key)
+    return hiding
+
+
+def _exposed(chains: Chains, stored: Collection[str]) -> set[str]:
+    """Return the tensors whose results may reach another chain that can tell 0.0 from -0.0."""
+    waiting = [name for name, links in chains.items() if not all(map(_is_sign_blind, links))]
+    exposed: set[str] = set()
+    while waiting:
+        found = _read_by(waiting.pop(), chains, stored) - exposed
+        exposed |= found
+        waiting += found
+    return exposed
+
+
+def _is_sign_blind(link: Transform) -> bool:
+    return link.fn in (None, torch.t) if type(link) is From else _kinds([link])[0] in _SIGN_BLIND
+
+
+def _read_by(name: str, chains: Chains, stored: Collection[str]) -> set[str]:
+    """Return the other chains that this one may read. With no module at hand, doubt counts."""
+    read: set[str] = set()
+    for link in chains[name]:
+        if isinstance(link, From):
+            sources = {link.source} if isinstance(link.source, str) else set(link.source)
+            if any(source not in chains and source not in stored for source in sources):
+                return chains.keys() - {name}  # A second name of a tie, which may be any tensor's.
+            read |= sources
+        prefix = key_of(name, link, "")  # All that a link owns starts so, or is named by share=.
+        read |= {key for key in chains if key.startswith(prefix)}
+        read |= set(link.share.values()) if isinstance(link.share, Mapping) else set()
+    return read & chains.keys()
 
 
 def _originals_in(tree: Any) -> Iterator[dict[Any, Any]]:
@@ -71,7 +120,7 @@ def _are_parts(parts: Any) -> bool:
 
 
 def hidden_values(
-    tree: Any, hiding: dict[str, list[str]], blocks: list[Block], paths: dict[int, list[Path]]
+    tree: Any, chains: Chains, blocks: list[Block], paths: dict[int, list[Path]]
 ) -> dict[int, int]:
     """Map each block that may lose its masked-out values to the block of its mask, by index.
 
@@ -85,8 +134,8 @@ def hidden_values(
     }
     covered: Counter[tuple[int, int]] = Counter()
     for originals in _originals_in(tree):
-        for name in originals.keys() & hiding.keys():
-            masks = {index_of.get(id(originals.get(key))) for key in hiding[name]}
+        for name, keys in _hiding(chains, originals).items():
+            masks = {index_of.get(id(originals.get(key))) for key in keys}
             if (index := index_of.get(id(originals[name]))) is not None:
                 covered.update((index, mask) for mask in masks if mask is not None)
     candidates = []

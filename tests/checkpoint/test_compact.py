@@ -144,3 +144,37 @@ def test_an_ensemble_that_is_all_pruned_or_not_at_all(tmp_path, kept):
     tree = {"weight": torch.randn(3, 2, 2).bfloat16(), "weight_mask": torch.full((3, 2, 2), kept)}
     loaded = round_trip(tmp_path, tree, MASK, compact=True)
     assert torch.equal(loaded["weight"], tree["weight"] * kept)
+
+
+@pytest.mark.parametrize("mask", [fr.Mask(), fr.Mask(name="a"), fr.Mask(share="both")], ids=str)
+def test_values_that_a_derived_mask_shows_stay(tmp_path, mask):
+    _, params, buffers, transforms = pruned(mask, size=(4, 4))
+    (key,) = buffers
+    assert_kept_whole(tmp_path, (params, buffers), transforms | {key: torch.t}, [torch.t])
+
+
+@pytest.mark.parametrize(
+    "readers",
+    [
+        {"2.weight": fr.From("0.weight", torch.angle)},
+        {"2.weight": (fr.From("0.weight"), torch.angle)},
+        {"2.weight": fr.From("1.weight", torch.angle)},
+        {"2.weight": fr.From("0.weight"), "3.weight": fr.From("2.weight", torch.angle)},
+    ],
+    ids=["function", "link", "tie", "through another"],
+)
+def test_values_whose_sign_another_chain_reads_stay(tmp_path, readers):
+    model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(4)])
+    model[1].weight = model[0].weight
+    transforms = {"0.weight": fr.Mask()} | readers
+    params, buffers = fr.init(model, transforms)
+    buffers["0.weight_mask"][::2] = False
+    assert_kept_whole(tmp_path, (params, buffers), transforms, [torch.angle])
+
+
+@pytest.mark.parametrize("share", [None, "all", {"shift": "weight_shift"}])
+def test_an_owned_tensor_stays_if_its_owner_may_read_its_signs(tmp_path, share):
+    key = "all_shift" if share == "all" else "weight_shift"
+    transforms = {"weight": (fr.Shift(share=share), torch.angle), key: fr.Mask()}
+    params, buffers = fr.init(nn.Linear(4, 4), transforms)
+    assert_kept_whole(tmp_path, (params, buffers), transforms, [torch.angle])

@@ -76,17 +76,17 @@ def _count(value: Any, label: str) -> Number:
     return number.long() if isinstance(number, Tensor) else number
 
 
-class AlreadyPruned(ValueError):
-    """More is pruned than the amount asks for."""
-
-
 @dataclass(frozen=True)
 class Amount:
-    """A checked `sparsity` or `count`, with the label that errors give it."""
+    """A checked `sparsity` or `count`, with the label that errors give it.
+
+    With `at_least`, what is sparser already stays as it is. Otherwise that is an error.
+    """
 
     value: Number
     label: str
     is_count: bool = False
+    at_least: bool = False
 
     def entries(self, size: int, pool: str) -> int | Tensor:
         """How many of `size` entries to prune. Halves round to even, as in torch."""
@@ -99,9 +99,11 @@ class Amount:
             raise ValueError(f"{self} is more than the {size:,} entries of {pool}.")
         return value if isinstance(value, Tensor) else int(value)
 
-    def too_low(self, pruned: Number, size: int, pool: str) -> ValueError:
-        """The error for a goal that only a regrowth could reach."""
-        return AlreadyPruned(
+    def refuse_too_low(self, is_low: Tensor, pruned: Number, size: int, pool: str) -> None:
+        """Refuse a goal that only a regrowth could reach."""
+        if self.at_least or not anywhere(is_low):
+            return
+        raise ValueError(
             f"{self.label}={shown(self.value, 'min')} is below what is already pruned: "
             f"{shown(pruned)} of the {size:,} entries of {pool}. The amount is the total "
             "afterwards, not a further share, and what is pruned stays pruned. Raise it, or start "

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.protocol import Tensors
+from .._base.tensors import is_inexact
 from .._weights.derive import derive_all
 from ._targets import Target, Targets, whole
 
@@ -20,6 +21,18 @@ def derived_weights(targets: Targets) -> Tensors:
     tensors = {key: whole(tensor) for key, tensor in targets.tensors.items()}
     with torch.no_grad():
         return derive_all(targets.plan, tensors)
+
+
+def with_readers(targets: Targets, weights: Tensors, chosen: Tensors) -> Tensors:
+    """Return `weights | chosen`, where what `From` derives from a chosen weight has its graph."""
+    moved = dict(chosen)
+    for name, chain in targets.plan.ordered.items():
+        if sources := {key: moved[key] for key in chain.upstream if key in moved}:
+            given = chain.given({key: whole(targets.tensors[key]) for key in chain.needs()})
+            value, _ = chain.build({**given, **sources}, chain.context())
+            if is_inexact(value):
+                moved[name] = chosen[name] + (value - value.detach()) if name in chosen else value
+    return {name: moved.get(name, weight) for name, weight in weights.items()}
 
 
 def unrounded(target: Target, weights: Tensors) -> Tensor:

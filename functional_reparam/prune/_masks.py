@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 from .._base.dicts import Originals, Transforms
 from .._base.errors import listing
 from .._base.globs import Patterns
+from .._base.protocol import Tensors
 from . import _pools as pools
 from ._amounts import Amount, Number, amounts
 from ._coupled.groups import Groups
 from ._coupled.masking import group_masks
 from ._patterns import Block, Channel, NofM, require_pattern
 from ._ranking import Ranking, by_member, count_true, rank
-from ._targets import Target, Targets, anywhere
+from ._targets import Target, Targets, anywhere, require_own_masks
 
 
 def masks(
@@ -32,7 +34,7 @@ def masks(
     over: Literal["tensor", "global", "output"] = "tensor",
     only: Patterns | None = None,
 ) -> dict[str, Tensor]:
-    """Return bool masks that prune the lowest scores, ready for `buffers |= ...`.
+    """Return masks that prune the lowest scores, ready for `buffers |= ...`.
 
     What is pruned stays pruned. Counts are exact: of equal scores the earlier entry goes first,
     in the module's order of tensors. In a chain with several `Mask` links the last one is set.
@@ -58,7 +60,8 @@ def masks(
         only: Names or globs of the tensors to prune. None is all that have a `Mask`.
 
     Returns:
-        The new masks by key, such as `"0.weight_mask"`.
+        The new masks by key, such as `"0.weight_mask"`. They are bool, but a `Mask(real=True)`
+        gets zeros and ones in its own dtype. To keep its other values, multiply it by those.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 5))
@@ -68,31 +71,45 @@ def masks(
         >>> sum(int((~mask).sum()) for mask in buffers.values())
         10
     """
-    _check_choices(sparsity, count, pattern, over)
+    check_choices(sparsity, count, pattern, over)
     targets = Targets(module, originals, transforms, only)
+    kept = kept_entries(targets, sparsity, count=count, scores=scores, pattern=pattern, over=over)
+    owners = {target.key: target for target in targets.masked.values()}
+    return {key: owners[key].as_mask(flags) for key, flags in kept.items()}
+
+
+def kept_entries(
+    targets: Targets,
+    sparsity: Any,
+    *,
+    pattern: Any,
+    over: str,
+    count: Any = None,
+    scores: Mapping[str, Tensor] | None = None,
+    at_least: bool = False,
+) -> Tensors:
+    """Return what `masks` keeps, as bools. `at_least` lets what is sparser already stay so."""
     if isinstance(pattern, Groups):
         amount, label = (sparsity, "sparsity") if count is None else (count, "count")
         return group_masks(targets, pattern, amount, label, scores, over)
     goals = _goals(targets, sparsity, count, pattern)
     chosen = [target for target in targets.chosen if target.name in goals]
+    require_own_masks(chosen)
     given = None if scores is None else targets.scores(scores, "scores", chosen)
     result = {}
     together = over == "global" and not isinstance(pattern, NofM)
     for pool in [chosen] if together else [[target] for target in chosen]:
         rankings = [rank(target, given) for target in pool]
-        solve = partial(_prune, amount=goals[pool[0].name], pattern=pattern, over=over)
+        goal = replace(goals[pool[0].name], at_least=at_least)
+        solve = partial(_prune, amount=goal, pattern=pattern, over=over)
         for target, mask in zip(pool, by_member(solve, pool, together, rankings), strict=True):
-            if target.key in result:
-                raise ValueError(
-                    f"{target.name!r} shares the mask {target.key!r} with another tensor, and each "
-                    "would set it differently. Name one of them in only=."
-                )
             result[target.key] = mask
     _warn_if_empty({target.name: result[target.key] for target in chosen})
     return result
 
 
-def _check_choices(sparsity: Any, count: Any, pattern: Any, over: Any) -> None:
+def check_choices(sparsity: Any, count: Any, pattern: Any, over: Any) -> None:
+    """Refuse arguments of `masks` that do not go together."""
     if over not in ("tensor", "global", "output"):
         raise ValueError(f"over must be 'tensor', 'global' or 'output', not {over!r}.")
     require_pattern(None if isinstance(pattern, Groups) else pattern)
@@ -135,7 +152,7 @@ def _prune(
     over: str,
 ) -> list[Tensor]:
     if isinstance(pattern, NofM):
-        return [pools.n_of_m(pool[0], rankings[0], pattern)]
+        return [pools.n_of_m(pool[0], rankings[0], pattern, amount.at_least)]
     if pattern is not None:
         return pools.structured(pool, rankings, amount, pattern, over)
     if over == "output":
@@ -151,5 +168,5 @@ def _warn_if_empty(kept: dict[str, Tensor]) -> None:
         warnings.warn(
             f"The new masks prune every entry of {listing(empty)}, so no signal passes there. "
             "Lower the sparsity, or set one for each tensor, as fr.prune.erk does.",
-            stacklevel=3,
+            stacklevel=4,
         )

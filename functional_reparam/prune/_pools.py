@@ -1,6 +1,7 @@
 """Meeting an amount in a pool of entries that compete with each other, for each pattern."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from ._patterns import Block, Channel, NofM, grouping
 from ._radix import prune_together
 from ._ranking import Ranking, count_true
 from ._select import prune_entries, prune_groups
-from ._targets import Target, anywhere, on_host
+from ._targets import Target, on_host
 
 
 def _title(pool: list[Target]) -> str:
@@ -22,9 +23,8 @@ def unstructured(pool: list[Target], rankings: list[Ranking], amount: Amount) ->
     """Single entries, all of the pool against each other."""
     size = sum(ranking.alive.numel() for ranking in rankings)
     count = amount.entries(size, _title(pool))
-    pruned = size - sum(count_true(ranking.alive) for ranking in rankings)
-    if anywhere(pruned > count):
-        raise amount.too_low(pruned, size, _title(pool))
+    pruned = size - cast(Tensor, sum(count_true(ranking.alive) for ranking in rankings))
+    amount.refuse_too_low(pruned > count, pruned, size, _title(pool))
     return prune_together(rankings, count)
 
 
@@ -35,21 +35,20 @@ def per_output(target: Target, ranking: Ranking, amount: Amount) -> Tensor:
     inputs = rows_shape(shape, layout)[1]
     alive = to_runs(ranking.alive, layout, inputs)
     count, pruned = amount.entries(alive.shape[-1], title), (~alive).sum(-1)
-    if anywhere(on_host(pruned) > count):
-        raise amount.too_low(pruned, alive.shape[-1], title)
+    amount.refuse_too_low(on_host(pruned) > count, pruned, alive.shape[-1], title)
     return from_runs(
         prune_entries(to_runs(ranking.values(), layout, inputs), alive, count), shape, layout
     )
 
 
-def n_of_m(target: Target, ranking: Ranking, pattern: NofM) -> Tensor:
+def n_of_m(target: Target, ranking: Ranking, pattern: NofM, at_least: bool) -> Tensor:
     """Single entries, against those of the same run of inputs."""
     shape, layout, size = target.chain.shape, target.chain.layout, ranking.alive.numel()
     require_runs(target.name, shape, layout, pattern.m, repr(pattern))
     pruned = size - count_true(ranking.alive)
-    if anywhere(pruned > size // pattern.m * (pattern.m - pattern.n)):
-        amount = Amount(1 - pattern.n / pattern.m, f"{pattern}, with sparsity")
-        raise amount.too_low(pruned, size, repr(target.name))
+    amount = Amount(1 - pattern.n / pattern.m, f"{pattern}, with sparsity", at_least=at_least)
+    count = size // pattern.m * (pattern.m - pattern.n)
+    amount.refuse_too_low(pruned > count, pruned, size, repr(target.name))
     scores, alive = (to_runs(x, layout, pattern.m) for x in (ranking.values(), ranking.alive))
     return from_runs(prune_entries(scores, alive, pattern.m - pattern.n), shape, layout)
 
@@ -114,6 +113,5 @@ def _nearest(
     goal = value * (outputs if amount.is_count else size // unit)
     pruned = size - alive.sum(-1)
     # An earlier call with this very amount may have rounded up by half a group.
-    if anywhere(2 * on_host(pruned) - max(widths) > 2 * unit * goal):
-        raise amount.too_low(pruned, size, title)
+    amount.refuse_too_low(2 * on_host(pruned) - max(widths) > 2 * unit * goal, pruned, size, title)
     return prune_groups(norms, alive, size, unit, goal)

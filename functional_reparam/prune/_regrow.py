@@ -13,11 +13,23 @@ from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.rows import from_runs, require_runs, to_runs
 from ._amounts import Number, amounts
+from ._owners import owners_of, revealed
 from ._patterns import Block, Channel, Grouping, NofM, grouping, require_pattern
 from ._radix import prune_together
 from ._ranking import Ranking, by_member, count_true, is_eager, rank, refuse_nan
 from ._scores import uniform
-from ._targets import Target, Targets, nonzero, placed_like, renewed, require_over, whole
+from ._targets import (
+    Target,
+    Targets,
+    anywhere,
+    narrowed,
+    nonzero,
+    placed_like,
+    renewed,
+    require_over,
+    require_own_masks,
+    whole,
+)
 
 
 def regrow(
@@ -37,7 +49,10 @@ def regrow(
 
     Random growth is SET (Mocanu et al. 2018), and growth by `gradient_scores` is RigL (Evci et al.
     2020). As in RigL, an entry that was just dropped competes to be grown. If it wins, it keeps its
-    value and does not count as grown.
+    value and does not count as grown. A real-valued mask keeps its values, and is 1 where grown.
+
+    A mask that several tensors share is moved for the one that `only` names. The new entries start
+    at zero in all of them, and in those whose masks are derived from it.
 
     Args:
         module: The program.
@@ -71,18 +86,12 @@ def regrow(
     targets = Targets(module, originals, transforms, only)
     shares = amounts(targets, fraction, "fraction")
     chosen = [target for target in targets.chosen if target.name in shares]
-    for target in chosen:
-        if target.start or target.chain.upstream:
-            raise ValueError(
-                f"regrow cannot start new entries of {target.name!r} at zero, because in "
-                f"{target.chain} other links make the Mask's input. Put Mask first, or leave the "
-                "tensor out with only=."
-            )
+    require_own_masks(chosen)
+    owners = owners_of(targets, chosen)
     drop = None if drop_scores is None else targets.scores(drop_scores, "drop_scores", chosen)
     grow = None if grow_scores is None else targets.scores(grow_scores, "grow_scores", chosen)
 
     changed: Tensors = {}
-    grown: Tensors = {}
     for pool in [chosen] if over == "global" else [[target] for target in chosen]:
         before = [rank(target, drop, "drop_scores") for target in pool]
         free = [_candidates(target, grow, generator) for target in pool]
@@ -91,8 +100,12 @@ def regrow(
         for target, old, kept in zip(pool, before, after, strict=True):
             if pattern is None:
                 _warn_if_two_of_four(target, old.alive, kept)
-            new = grown[target.chain.name] = kept & ~old.alive
-            changed |= _rewired(target, kept, new)
+            mask = narrowed(targets.tensors[target.key], kept)
+            changed[target.key] = torch.where(placed_like(kept & ~old.alive, mask), True, mask)
+    grown = {chain.name: revealed(chain, targets.tensors, changed) for chain in owners}
+    for name, new in grown.items():
+        weight = targets.tensors[name].detach()
+        changed[name] = torch.where(placed_like(new, weight), 0, weight)
     leaves = {key: renewed(x, targets.tensors[key], "regrow", key) for key, x in changed.items()}
     return replaced(originals, leaves), grown
 
@@ -103,6 +116,13 @@ def _moved(
     """The masks after dropping and growing."""
     if isinstance(pattern, (Block, Channel)):
         cuts = [grouping(pattern, t.name, t.chain.shape, t.chain.layout) for t in pool]
+        for target, cut, old, new in zip(pool, cuts, before, free, strict=True):
+            if anywhere(cut.split(old.alive).any(-1) & cut.split(new.alive & ~old.alive).any(-1)):
+                raise ValueError(
+                    f"regrow moves whole groups of {pattern}, but {target.chain.name!r} has groups "
+                    "that are pruned in part, so its count would change. Prune it with that "
+                    "pattern from the start, or regrow without it."
+                )
         groups = [
             [_grouped(*pair, pattern) for pair in zip(cuts, c, strict=True)] for c in (before, free)
         ]
@@ -170,13 +190,3 @@ def _candidates(
     ranking = Ranking(whole(scores[target.name]).to(free.device), free)
     refuse_nan(Ranking(ranking.source, free & ~target.alive()), f"grow_scores[{target.name!r}]")
     return ranking
-
-
-def _rewired(target: Target, kept: Tensor, grown: Tensor) -> Tensors:
-    """The new weight and mask. A real-valued mask keeps its values, and is 1 where grown."""
-    name, key = target.chain.name, target.key
-    weight, mask = target.tensors[name].detach(), target.tensors[key].detach()
-    return {
-        name: torch.where(placed_like(grown, weight), 0, weight),
-        key: torch.where(placed_like(grown, mask), True, mask * placed_like(kept, mask)),
-    }

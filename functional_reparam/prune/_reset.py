@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import describe, listing, suggest
+from .._base.tensors import tensors_in
 from ._targets import placed_like
 
 _State = TypeVar("_State")
@@ -102,7 +103,8 @@ def reset_state(state: _State, params: Mapping[str, Tensor], grown: Mapping[str,
 
     def zeroed(key: Any, leaf: Any) -> Any:
         if key in grown and isinstance(leaf, Tensor) and leaf.shape == grown[key].shape:
-            return torch.where(placed_like(grown[key], leaf), 0, leaf)
+            return torch.where(placed_like(grown[key], leaf), False, leaf)  # It keeps any dtype.
+        _refuse_closed(leaf)
         return leaf
 
     def reset(path: tuple[Any, ...], node: Any) -> Any:
@@ -117,7 +119,19 @@ def reset_state(state: _State, params: Mapping[str, Tensor], grown: Mapping[str,
                 "belongs to. Keep it under the weight's key, or for torch.optim use "
                 "fr.prune.reset_optimizer."
             )
+        _refuse_closed(node)
         return node
 
     weights = [flags.shape for flags in grown.values() if flags.ndim]
     return cast(_State, optree.tree_map_with_path(reset, cast(Any, state), is_leaf=is_row))
+
+
+def _refuse_closed(leaf: object) -> None:
+    """Refuse an object that holds tensors but is no pytree, so that they would keep their past."""
+    if isinstance(leaf, Tensor):
+        return
+    if next(tensors_in([leaf, getattr(leaf, "__dict__", None)]), None) is not None:
+        raise TypeError(
+            f"state holds {describe(leaf)}, whose tensors cannot be reached. Keep them in dicts, "
+            "lists and tuples, or register the class with optree."
+        )

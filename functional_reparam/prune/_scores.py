@@ -14,7 +14,7 @@ from .._base.globs import Patterns
 from .._base.protocol import Context, Tensors
 from .._base.tensors import widen
 from .._calibration.batches import each, network_on
-from ._calibration import derived_weights, unrounded
+from ._calibration import derived_weights, unrounded, with_readers
 from ._targets import Targets
 
 Loss: TypeAlias = Callable[[Callable[..., Any], Any], Tensor]
@@ -78,8 +78,9 @@ def gradient_scores(
 ) -> dict[str, Tensor]:
     """Return `|∂L/∂W|`, by which RigL grows connections. It is dense: pruned entries have one too.
 
-    `W` is the derived eval-mode weight and `L` the sum of the batches' losses. No `.grad` is
-    touched, and changes to running statistics are dropped.
+    `W` is the derived eval-mode weight and `L` the sum of the batches' losses. All uses of `W`
+    count, also those through `From`. No `.grad` is touched, and changes to running statistics are
+    dropped.
 
     Args:
         module: The program.
@@ -140,20 +141,29 @@ def taylor_scores(
     }
 
 
-def _gradients(
-    targets: Targets, weights: Tensors, batches: Iterable[Any], loss: Loss, training: bool | None
-) -> Tensors:
-    """The gradients summed over the batches, by first name."""
+def loss_of_weights(
+    targets: Targets, weights: Tensors, loss: Loss, training: bool | None
+) -> Callable[[Tensors, Any], Tensor]:
+    """Return the loss as a function of the chosen weights, by first name, and of a batch."""
     if not callable(loss):
         raise TypeError(f"loss must be a function loss(net, batch), not {describe(loss)}.")
 
     def objective(chosen: Tensors, batch: Any) -> Tensor:
-        value = loss(network_on(targets.plan, weights | chosen, training), batch)
+        net = network_on(targets.plan, with_readers(targets, weights, chosen), training)
+        value = loss(net, batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             came = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else describe(value)
             raise TypeError(f"loss(net, batch) must return a scalar tensor, but gave {came}.")
         return value.reshape(())
 
+    return objective
+
+
+def _gradients(
+    targets: Targets, weights: Tensors, batches: Iterable[Any], loss: Loss, training: bool | None
+) -> Tensors:
+    """The gradients summed over the batches, by first name."""
+    objective = loss_of_weights(targets, weights, loss, training)
     chosen = {target.chain.name: weights[target.chain.name] for target in targets.chosen}
     # Plain autograd where possible: torch.func cannot enter activation checkpointing.
     differentiate = torch.func.grad(objective) if private.in_torch_func() else _autograd(objective)

@@ -1,8 +1,8 @@
 """The tensors that carry a `Mask`, and reading their masks, weights and scores."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +52,11 @@ def nonzero(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == torch.bool else tensor != 0
 
 
+def narrowed(mask: Tensor, kept: Tensor) -> Tensor:
+    """Return a stored mask with zeros outside `kept`. A real-valued one keeps its other values."""
+    return torch.where(placed_like(kept, mask), mask.detach(), False)
+
+
 def anywhere(flags: Tensor | bool) -> bool:
     """Whether a flag is set, in any member of a `vmap` batch. False where values are unknown."""
     if isinstance(flags, Tensor):
@@ -88,6 +93,11 @@ class Target:
             alive = alive & nonzero(whole(self.tensors[key]))
         return alive
 
+    def as_mask(self, kept: Tensor) -> Tensor:
+        """Return bool flags in the dtype of the stored mask, if that is a `Mask(real=True)`."""
+        link = self.chain.links[self.start + len(self.keys) - 1].transform
+        return kept.to(self.tensors[self.key].dtype) if cast(Mask, link).real else kept
+
     def weight(self) -> Tensor:
         """The derived eval-mode weight before any rounding, which would make most scores equal."""
         chain, links = self.chain, [link.transform for link in self.chain.links]
@@ -116,6 +126,11 @@ class Target:
         ):
             return whole(self.tensors[self.chain.name])
         return self.weight()
+
+
+def mask_keys(chain: Chain) -> list[str]:
+    """Return the keys of all `Mask` links of a chain."""
+    return [link.keys["mask"] for link in chain.links if isinstance(link.transform, Mask)]
 
 
 def target_of(plan: Plan, tensors: Tensors, name: str) -> Target | None:
@@ -155,6 +170,7 @@ class Targets:
         found = {name: target_of(self.plan, self.tensors, name) for name in names}
         self.masked = {name: target for name, target in found.items() if target is not None}
         if not self.masked:
+            self._refuse_derived(self.plan.ordered)
             named = f" Only {listing(self.plan.given.values())} have transforms." * bool(transforms)
             raise ValueError(
                 f"transforms has no Mask, so there is nothing to prune.{named} Put fr.Mask() on "
@@ -162,6 +178,17 @@ class Targets:
             )
         wanted = self.masked.keys() if only is None else self._matching(only)
         self.chosen = [target for name, target in self.masked.items() if name in wanted]
+
+    def _refuse_derived(self, names: Iterable[str]) -> None:
+        """Refuse a tensor that is no target because its mask has a chain."""
+        for name in names:
+            keys = mask_keys(self.plan.ordered[name]) if name in self.plan.ordered else []
+            if derived := [key for key in keys if key in self.plan.nested]:
+                raise ValueError(
+                    f"The mask {derived[-1]!r} of {self.plan.given[name]!r} is derived, since "
+                    "transforms gives it a chain, and pruning sets only stored masks. Prune the "
+                    "tensor whose mask it comes from, or take that chain off."
+                )
 
     def _matching(self, only: Patterns) -> set[str]:
         aliases = self.plan.survey.aliases
@@ -172,6 +199,7 @@ class Targets:
             found = {slot.name for alias, slot in aliases.items() if matches(alias, [pattern])}
             found |= {key for key in self.plan.nested if matches(key, [pattern])}
             if not found & self.masked.keys():
+                self._refuse_derived(sorted(found))
                 names = [target.name for target in self.masked.values()]
                 raise ValueError(
                     f"only={pattern!r} matches no tensor with a Mask."
@@ -191,6 +219,7 @@ class Targets:
                 )
         first = self.plan.find(name, source)
         if first not in self.masked:
+            self._refuse_derived([first])
             raise ValueError(
                 f"{source} names {name!r}, which has no Mask in transforms. Leave it out, or give "
                 "it fr.Mask() with fr.init or fr.add_transforms."
@@ -236,6 +265,24 @@ class Targets:
             if score.is_complex():
                 raise TypeError(f"{label} is complex and has no order. Pass its abs().")
         return scores
+
+
+def require_own_masks(chosen: list[Target]) -> None:
+    """Refuse to set a mask for several weights, each of which would choose another."""
+    setters: dict[str, str] = {}
+    for target in chosen:
+        if target.chain.layout.batch_dims and target.key in target.chain.shared:
+            raise ValueError(
+                f"The weights stacked in {target.name!r} share the mask {target.key!r}, and each "
+                "would set it differently. Take share= off that Mask, or leave the tensor out "
+                "with only=."
+            )
+        other = setters.setdefault(target.key, target.name)
+        if other != target.name:
+            raise ValueError(
+                f"{target.name!r} shares the mask {target.key!r} with {other!r}, and each would "
+                "set it differently. Name one of them in only=, or in a mapping of amounts."
+            )
 
 
 def require_over(over: str) -> None:

@@ -13,12 +13,11 @@ from .._base.protocol import Tensors
 from .._weights.chain import Chain
 from .._weights.members import on_members
 from .._weights.plan import Plan, bind
-from ..transforms import Mask
 from ._hard_concrete import HardConcrete
 from ._radix import prune_together
 from ._ranking import Ranking, count_true
 from ._scores import uniform
-from ._targets import Targets, renewed, require_over, target_of, whole
+from ._targets import Targets, anywhere, mask_keys, nonzero, renewed, require_over, target_of, whole
 from ._top_k import TopK
 
 Masks = Mapping[str, Tensor]
@@ -27,7 +26,7 @@ Masks = Mapping[str, Tensor]
 def current_masks(
     module: nn.Module, originals: Originals, transforms: Transforms
 ) -> dict[str, Tensor]:
-    """Return the present masks as `masks` would: bool, by key, and without the other buffers.
+    """Return the present masks as `masks` would: by key, and without the other buffers.
 
     What a `TopK` or `HardConcrete` keeps in eval mode counts too. A tensor with such a link and no
     `Mask` appears under the key that a `Mask` would have, `<tensor>_mask`.
@@ -38,14 +37,16 @@ def current_masks(
         {'weight_mask': tensor([True, True])}
     """
     plan, tensors = bind(module, originals, transforms)
-    found = {}
+    found: Tensors = {}
     for name in (*plan.survey.slots, *plan.nested):
         target = target_of(plan, tensors, name)
         masks = [] if target is None else [target.alive()]
         masks += _learned_masks(plan.ordered[name], tensors) if name in plan.ordered else []
         if masks:
-            key = f"{name}_mask" if target is None else target.key
-            found[key] = functools.reduce(torch.logical_and, masks)
+            kept = functools.reduce(torch.logical_and, masks)
+            found |= (
+                {f"{name}_mask": kept} if target is None else {target.key: target.as_mask(kept)}
+            )
     if not found:
         Targets(module, originals, transforms)  # It says that there is nothing to prune.
     return found
@@ -66,16 +67,29 @@ def _learned_masks(chain: Chain, tensors: Tensors) -> list[Tensor]:
 
 
 def _checked(masks: Masks, label: str) -> dict[str, Tensor]:
+    """Return masks as whole bool tensors, and refuse other buffers among them."""
     way_out = "Pass what fr.prune.masks or fr.prune.current_masks returns."
     if not isinstance(masks, Mapping):
-        raise TypeError(f"{label} must be a dict of bool masks, not {describe(masks)}. {way_out}")
+        raise TypeError(f"{label} must be a dict of masks, not {describe(masks)}. {way_out}")
     if not masks:
         raise ValueError(f"{label} is empty. {way_out}")
-    for key, mask in masks.items():
-        if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-            came = mask.dtype if isinstance(mask, Tensor) else describe(mask)
-            raise TypeError(f"{label}[{key!r}] must be a bool mask, not {came}. {way_out}")
-    return {key: whole(mask) for key, mask in masks.items()}
+    others = [key for key in masks if getattr(masks[key], "dtype", None) != torch.bool]
+    for key in others:
+        if came := _unlike_a_real_mask(masks[key]):
+            raise TypeError(
+                f"What is not bool in {label} ({listing(others)}) must be floating-point zeros and "
+                f"ones, but {key!r} {came}. {way_out}"
+            )
+    return {key: nonzero(whole(mask)) for key, mask in masks.items()}
+
+
+def _unlike_a_real_mask(mask: object) -> str | None:
+    if not isinstance(mask, Tensor):
+        return f"is {describe(mask)}"
+    if not mask.is_floating_point():
+        return f"is {mask.dtype}"
+    values = whole(mask)
+    return "has other values" if anywhere((values != 0) & (values != 1)) else None
 
 
 def _ratios(counts: dict[str, tuple[Any, Any]], over: str, if_empty: float) -> Any:
@@ -94,7 +108,7 @@ def sparsity(masks: Masks, *, over: Literal["global"] = ...) -> Tensor: ...
 @overload
 def sparsity(masks: Masks, *, over: Literal["tensor"]) -> dict[str, Tensor]: ...
 def sparsity(masks: Masks, *, over: str = "global") -> Any:
-    """Return the fraction of entries that bool masks prune: overall, or by key `over="tensor"`.
+    """Return the fraction of entries that masks prune: overall, or by key `over="tensor"`.
 
     Results are float64 scalars on the CPU, so that this works under `vmap`. For a table of the
     zeros in all derived tensors, see `fr.summary`.
@@ -162,7 +176,7 @@ def shuffle(
     stack for one tensor.
 
     Args:
-        masks: Bool masks by key.
+        masks: Masks by key, as `current_masks` returns them. Each keeps its dtype.
         over: `"tensor"` keeps each mask's count, and `"global"` only their total.
         generator: None is torch's global generator.
 
@@ -177,7 +191,7 @@ def shuffle(
         rankings = [Ranking(uniform(mask, generator), torch.ones_like(mask)) for mask in pool]
         count = sum(mask.numel() - count_true(mask) for mask in pool)
         shuffled.update(dict(zip(keys, prune_together(rankings, count), strict=True)))
-    return shuffled
+    return {key: mask.to(masks[key].dtype) for key, mask in shuffled.items()}
 
 
 def rewind(
@@ -206,10 +220,7 @@ def rewind(
     """
     now, then = flatten(originals), flatten(snapshot)
     _require_alike(now, then, ("originals", "snapshot"))
-    links = [
-        link for chain in Plan(module, transforms, now).ordered.values() for link in chain.links
-    ]
-    keys = [link.keys["mask"] for link in links if isinstance(link.transform, Mask)]
+    keys = _stored_masks(Plan(module, transforms, now))
     missing = [key for key in keys if key not in now]
     if missing or not keys:
         problem = f"originals is missing {listing(missing)}" if keys else "transforms has no Mask"
@@ -220,3 +231,18 @@ def rewind(
     source = then | {key: now[key] for key in keys}
     leaves = {key: renewed(source[key].detach().clone(), then[key], "rewind", key) for key in then}
     return replaced(snapshot, leaves)
+
+
+def _stored_masks(plan: Plan) -> list[str]:
+    """Return the keys that hold the masks. For a derived mask, those are all of its chain's."""
+    masks = [key for chain in plan.ordered.values() for key in mask_keys(chain)]
+    derived = [plan.nested[key] for key in masks if key in plan.nested]
+    keys = [key for key in masks if key not in plan.nested]
+    keys += [key for chain in derived for key in chain.fields]
+    for chain in derived:
+        if others := [key for key in chain.needs() if key not in keys]:
+            raise ValueError(
+                f"The mask {chain.name!r} is derived from {listing(others)}, so it would change "
+                "when that is rewound. Store the mask in place of its chain."
+            )
+    return keys

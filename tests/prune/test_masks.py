@@ -66,7 +66,8 @@ def test_default_scores_are_the_derived_magnitudes(links, key):
     model, originals, transforms = masked(nn.Linear(6, 4), links)
     originals = fr.apply(lambda x: torch.randn_like(x) if x.is_floating_point() else x, originals)
     size = fr.derive(model, originals, transforms)["weight"].abs()
-    assert_same(prune.masks(model, originals, transforms, 0.5), {key: size > size.median()})
+    expected = (size > size.median()).to(originals[1][key].dtype)
+    assert_same(prune.masks(model, originals, transforms, 0.5), {key: expected})
     assert_same(prune.magnitude_scores(model, originals, transforms), {"weight": size})
 
 

@@ -148,6 +148,11 @@ def test_a_pattern_is_kept(pattern):
     assert grown["weight"].any()
 
 
+def test_groups_that_are_pruned_in_part_are_refused():
+    with pytest.raises(ValueError, match="'weight' has groups that are pruned in part"):
+        prune.regrow(*sparse(nn.Linear(4, 4)), 0.3, pattern=prune.Block((2, 2)))
+
+
 def test_breaking_two_of_four_draws_a_warning():
     layer, transforms = nn.Linear(16, 16), {"weight": fr.Mask()}
     params, buffers = fr.init(layer, transforms)

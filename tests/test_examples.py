@@ -135,3 +135,11 @@ def test_ship_smollm(run):
     dense, shrunk, quantized, packed, recovered, loaded = map(printed.after, stages)
     assert quantized[0] == packed[0] > recovered[0] == loaded[0]
     assert dense[1] > shrunk[1] > 3 * packed[1]
+
+
+def test_rigl_population(quick):
+    printed = quick("rigl_population")
+    assert "resumed bit for bit: True" in printed
+    for sparsity in ("90.0%", "95.0%"):
+        rigl, _, fixed, _, overlap = printed.after(sparsity)
+        assert rigl > max(85, fixed) and overlap < 0.8

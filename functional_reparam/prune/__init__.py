@@ -3,6 +3,7 @@
 from ._coupled.groups import groups
 from ._coupled.shrinking import resize, shrink
 from ._erk import erk
+from ._fisher import fisher_scores
 from ._hard_concrete import HardConcrete
 from ._masks import masks
 from ._patterns import Block, Channel, NofM
@@ -25,6 +26,7 @@ __all__ = [
     "cosine_schedule",
     "current_masks",
     "erk",
+    "fisher_scores",
     "gradient_scores",
     "groups",
     "magnitude_scores",

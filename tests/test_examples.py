@@ -143,3 +143,14 @@ def test_rigl_population(quick):
     for sparsity in ("90.0%", "95.0%"):
         rigl, _, fixed, _, overlap = printed.after(sparsity)
         assert rigl > max(85, fixed) and overlap < 0.8
+
+
+def test_private_training(run):
+    printed = run("private_training", "--quick")
+    (before,) = printed.after("before private training:")
+    for arm, zeros in [("Opacus and peft", 0), ("(Mask, LoRA)", 0), ("(LoRA, Mask)", 50)]:
+        accuracy, _, spent, found = printed.after(f"epsilon 8, {arm}:")
+        assert accuracy > before + 25 and 7.9 < spent <= 8 and found == zeros
+    for epsilon in (8, 4):
+        gap, _, empty = printed.after(f"epsilon {epsilon}, largest difference from Opacus")
+        assert gap < 1e-5 and (empty > 0) == (epsilon == 4)

@@ -1,16 +1,15 @@
-"""Second-order MAML on sine regression (Finn et al. 2017), with the tasks under vmap.
+"""Second-order MAML on sine regression (Finn et al. 2017), with the tasks under `sum_grad`.
 
 One training loop serves a plain, a masked and a weight-normed network, and one that adapts only
 its LoRA factors to a task.
 """
 
 import argparse
-from functools import partial
 
 import matplotlib.pyplot as plt
 import torch
 from torch import nn
-from torch.func import grad, vmap
+from torch.func import grad
 from torch.nn.functional import mse_loss
 from tqdm import trange
 
@@ -19,6 +18,8 @@ import functional_reparam as fr
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--quick", action="store_true", help="a few seconds, to see that it runs")
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--steps", type=int, default=1, help="the inner steps in training")
+parser.add_argument("--chunk-size", type=int, help="the most tasks in memory; by default all")
 parser.add_argument("--plot", default="maml.png", help="where the plot goes")
 args = parser.parse_args()
 ITERATIONS, RATE, TEST_TASKS = (300, 1e-2, 100) if args.quick else (15_000, 1e-3, 2000)
@@ -43,31 +44,44 @@ def sample_tasks(count, shots=5, queries=10):
     return (x[:, :shots], y[:, :shots]), (x[:, shots:], y[:, shots:])
 
 
-def meta_loss(params, buffers, transforms, tasks, steps=1):
-    """Return the mean error on the queries after `steps` steps of gradient descent on each task."""
+def task_loss(params, support, query, *, buffers, transforms, steps=1):
+    """Return the error on one task's queries after `steps` steps of gradient descent."""
 
-    def loss(adapted, x, y):
+    def loss(adapted, params, x, y):
         return mse_loss(fr.reparametrize(model, (params | adapted, buffers), transforms)(x), y)
 
-    def after_adapting(support, query):
-        adapted = {key: value for key, value in params.items() if "_lora_" in key} or params
-        for _ in range(steps):
-            grads = grad(loss)(adapted, *support)
-            adapted = {key: value - 0.01 * grads[key] for key, value in adapted.items()}
-        return loss(adapted, *query)
+    def descend(adapted, params, x, y):
+        grads = grad(loss)(adapted, params, x, y)
+        return {key: value - 0.01 * grads[key] for key, value in adapted.items()}
 
-    return vmap(after_adapting)(*tasks).mean()
+    # With remat, backward holds one step's graph at a time. A single step has nothing to gain.
+    step = fr.func.remat(descend) if steps > 1 else descend
+    adapted = {key: value for key, value in params.items() if "_lora_" in key} or params
+    for _ in range(steps):
+        adapted = step(adapted, params, *support)
+    return loss(adapted, params, *query)
+
+
+@torch.no_grad()  # torch.func.grad still works inside.
+def mean_loss(params, tasks, **options):
+    return fr.func.vmap(task_loss, (None, 0, 0))(params, *tasks, **options).mean().item()
+
+
+def meta_gradient(params, tasks, **options):
+    """Return the gradient of `mean_loss`, with the graphs of one chunk of tasks alive at a time."""
+    summed = fr.func.sum_grad(task_loss, chunk_size=args.chunk_size)
+    sums, losses = summed(params, *tasks, **options)
+    return {key: total / len(losses) for key, total in sums.items()}
 
 
 def gradient_error(params, buffers, transforms, h=1e-7):
-    """Compare the meta-gradient with a central difference along a random direction, in float64."""
+    """Compare the meta-gradient of three steps with a central difference, in float64."""
     params, buffers, tasks = fr.to((params, buffers, sample_tasks(5)), dtype=torch.float64)
-    f = partial(meta_loss, buffers=buffers, transforms=transforms, tasks=tasks)
-    direction = fr.apply(torch.randn_like, params)
-    grads = torch.autograd.grad(f(params), list(params.values()))
-    slope = sum((g * d).sum() for g, d in zip(grads, direction.values(), strict=True))
-    up, down = (f({k: v + step * direction[k] for k, v in params.items()}) for step in (h, -h))
-    return abs(slope / ((up - down) / (2 * h)) - 1).item()
+    options = {"tasks": tasks, "buffers": buffers, "transforms": transforms, "steps": 3}
+    direction, grads = fr.apply(torch.randn_like, params), meta_gradient(params, **options)
+    slope = sum((grads[key] * direction[key]).sum() for key in params)
+    up, down = ({k: v + step * direction[k] for k, v in params.items()} for step in (h, -h))
+    return abs(slope.item() * 2 * h / (mean_loss(up, **options) - mean_loss(down, **options)) - 1)
 
 
 test_tasks = sample_tasks(TEST_TASKS, queries=100)
@@ -78,14 +92,15 @@ for name, transforms in VARIANTS.items():
     if name == "masked":
         buffers |= fr.prune.masks(model, (params, buffers), transforms, 0.5)
 
+    options = {"buffers": buffers, "transforms": transforms}
     optimizer = torch.optim.Adam(params.values(), lr=RATE, fused=True)
     for _ in trange(ITERATIONS, desc=name, leave=False, disable=None):
-        optimizer.zero_grad()
-        meta_loss(params, buffers, transforms, sample_tasks(25)).backward()
+        grads = meta_gradient(params, sample_tasks(25), steps=args.steps, **options)
+        for key, param in params.items():
+            param.grad = grads[key].contiguous()  # A fused optimizer needs the weight's strides.
         optimizer.step()
 
-    with torch.no_grad():  # torch.func.grad still works inside.
-        errors = [meta_loss(params, buffers, transforms, test_tasks, n).item() for n in range(11)]
+    errors = [mean_loss(params, test_tasks, steps=n, **options) for n in range(11)]
     row = "".join(f"{errors[n]:9.2f}" for n in (0, 1, 5, 10))
     print(f"{name:16}{row}   {gradient_error(params, buffers, transforms):.0e}", flush=True)
     plt.plot(errors, marker=".", label=name)

@@ -54,13 +54,10 @@ def _hiding(chains: Chains, stored: Collection[str]) -> dict[str, list[str]]:
         kinds = _kinds(chains[name])
         for position, link in enumerate(chains[name]):
             before, after = set(kinds[:position]), set(kinds[position:])
-            hides = before.issubset(_ENTRYWISE) and after.issubset(_SIGN_BLIND)
+            key = key_of(name, link, "mask")
             # A mask with a chain of its own is not what is stored under its key.
-            if (
-                kinds[position] == "Mask"
-                and hides
-                and (key := key_of(name, link, "mask")) not in chains
-            ):
+            is_stored_mask = kinds[position] == "Mask" and key not in chains
+            if is_stored_mask and before.issubset(_ENTRYWISE) and after.issubset(_SIGN_BLIND):
                 hiding.setdefault(name, []).append(key)
     return hiding
 

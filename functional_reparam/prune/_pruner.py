@@ -258,7 +258,7 @@ class Pruner:
         old = flatten(net.originals())
         # An optimizer owns its state. These flags stand in for it, and show what was grown.
         flags = {k: torch.tensor(True, device=x.device).expand(x.shape) for k, x in old.items()}
-        new, stays = self.update(old, done, flags, grow_scores=self._watched_scores)
+        new, stays = self.update(old, int(done), flags, grow_scores=self._watched_scores)
         net.load_originals({key: new[key] for key in new if new[key] is not old[key]})
         grown = {key: ~stays[key] for key in flags if stays[key] is not flags[key]}
         for optimizer in optimizers if grown else ():

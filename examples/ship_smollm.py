@@ -1,4 +1,7 @@
-"""From a published language model to a small file: shrink, quantize, pack, recover, save, load."""
+"""From a published language model to a small file: shrink, quantize, pack, recover, save, load.
+
+The last step hands the result to transformers, which needs peft and compressed-tensors for it.
+"""
 
 import argparse
 import os
@@ -43,9 +46,13 @@ held_out, calibration, training = windows[:8], list(windows[8:24]), windows[24:]
 
 
 @torch.no_grad()
+def perplexity(net):
+    return torch.stack([net(x, labels=x).loss for x in held_out]).mean().exp()
+
+
+@torch.no_grad()
 def report(stage, model, originals, transforms):
-    net = fr.reparametrize(model, originals, transforms, lazy=True)
-    perplexity = torch.stack([net(x, labels=x).loss for x in held_out]).mean().exp()
+    quality = perplexity(fr.reparametrize(model, originals, transforms, lazy=True))
     with tempfile.TemporaryDirectory() as folder:
         fr.save(Path(folder, "file"), originals, transforms)
         disk = Path(folder, "file").stat().st_size
@@ -59,7 +66,7 @@ def report(stage, model, originals, transforms):
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     extra = torch.tensor([e.nbytes() for e in events if e.name() == "[memory]"]).cumsum(0).max()
     memory = fr.summary(model, originals, transforms).total.bytes + extra
-    numbers = f"{perplexity:10.1f}{disk / 1e6:12.2f}{memory / 1e6:14.2f}{1e3 * per_token:12.0f}"
+    numbers = f"{quality:10.1f}{disk / 1e6:12.2f}{memory / 1e6:14.2f}{1e3 * per_token:12.0f}"
     print(f"{stage:12}{numbers}", flush=True)
 
 
@@ -109,3 +116,12 @@ config = transformers.AutoConfig.from_pretrained(args.out)
 with torch.device("meta"):  # Loading needs the file and the config, and no dense weights.
     model = transformers.AutoModelForCausalLM.from_config(config)
 report("loaded", model.eval(), *fr.load(args.out / "packed.safetensors"))
+
+# For transformers, the quantized model is one folder and its adapter another.
+base = fr.remove_transforms(model, originals, transforms, adapters, fold=False)
+fr.interop.to_compressed_tensors(model, *base, args.out / "base")
+theirs = transformers.AutoModelForCausalLM.from_pretrained(args.out / "base")
+fr.interop.to_peft(theirs, originals, transforms, args.out / "adapter", task_type="CAUSAL_LM")
+theirs.load_adapter(str(args.out / "adapter"))
+disk = sum(file.stat().st_size for file in args.out.glob("*/*.safetensors"))
+print(f"{'handed over':12}{perplexity(theirs):10.1f}{disk / 1e6:12.2f}")

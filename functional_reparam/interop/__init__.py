@@ -1,6 +1,6 @@
 """Ways in from, and out to, torch's own tools and peft."""
 
-from ._compressed_tensors import to_compressed_tensors
+from ._compressed.write import to_compressed_tensors
 from ._peft.read import from_peft
 from ._peft.write import to_peft
 from ._torch.live import from_torch

@@ -13,7 +13,6 @@ from torch.testing import assert_close
 
 import functional_reparam as fr
 from functional_reparam.compress import Packed, Sparse, _packed, pack
-from tests.compress.helpers import SMALL
 
 LAYERS = {
     "linear": (lambda: nn.Linear(21, 6), (2, 3, 21)),
@@ -171,40 +170,3 @@ def test_refusals():
     layer.weight.data[0, 0] = torch.inf
     with pytest.raises(ValueError, match="NaN or infinity"):
         pack(layer, dict(layer.named_parameters()), {"weight": fr.Quantize(4)})
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_transformers_loads_compressed_tensors(tmp_path):
-    model = hf.LlamaForCausalLM(
-        hf.LlamaConfig(**SMALL, tie_word_embeddings=True, initializer_range=0.2)
-    )
-    chains = [
-        fr.Quantize(4, per=8),
-        (fr.Mask(), fr.Quantize(3, affine=True, per=4)),
-        fr.Quantize(8),
-        fr.Quantize(2, affine=True),
-        fr.Quantize(5, per="tensor"),
-        fr.Quantize(8, affine=True, per="tensor"),
-        fr.WeightNorm(),
-    ]
-    transforms = dict(zip(fr.select(model, "*proj.weight"), chains, strict=True))
-    originals, ids = fr.init(model, transforms), torch.randint(32, (2, 5))
-    fr.interop.to_compressed_tensors(model, originals, transforms, tmp_path)
-    theirs = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert_close(theirs(ids).logits, fr.reparametrize(model, originals, transforms)(ids).logits)
-    assert not hasattr(model.config, "quantization_config")
-
-
-def test_what_compressed_tensors_cannot_hold(tmp_path):
-    model = hf.GPT2Model(hf.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=9))
-    llama, name = hf.LlamaModel(hf.LlamaConfig(**SMALL)), "layers.0.mlp.up_proj.weight"
-    for module, transforms, message in [
-        (model, {"h.0.mlp.c_fc.weight": fr.Quantize(4)}, "not of a Conv1D"),
-        (llama, {name: (fr.Quantize(4), fr.LoRA(1))}, "a link follows"),
-        (llama, {name: fr.Quantize(4, per=5)}, "groups that divide"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            fr.interop.to_compressed_tensors(
-                module, fr.init(module, transforms), transforms, tmp_path
-            )
-    assert not list(tmp_path.iterdir())

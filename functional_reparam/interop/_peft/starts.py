@@ -11,6 +11,11 @@ from ..._base.tensors import widen
 from ...transforms import LoRA
 
 
+def is_rewritable(name: str, shape: tuple[int, ...]) -> bool:
+    """Tell whether PiSSA and OLoRA suit a tensor. peft applies them to its layer's `weight`."""
+    return name.endswith(".weight") and len(shape) == 2
+
+
 def rewritten_base(weight: Tensor, start: str, rank: int, scaling: float, ctx: Context) -> Tensor:
     """The base that is left when PiSSA or OLoRA has moved a part of it into the factors."""
     if start != "olora":

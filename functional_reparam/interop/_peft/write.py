@@ -13,11 +13,13 @@ from ..._base.errors import listing
 from ..._base.protocol import Tensors
 from ..._base.tensors import fresh, require_plain
 from ..._modules.layers import CONVOLUTIONS, layout_of
+from ..._originals.edit import remove_transforms
 from ..._weights.chain import Chain
 from ..._weights.plan import Plan, bind
 from ..._weights.reach import reproduces
-from ...transforms import IA3, DoRA, LoRA, Shift, TrainableTokens, VeRA
-from . import files, parameters, patches
+from ...compress import Packed
+from ...transforms import IA3, DoRA, LoRA, Quantize, Shift, TrainableTokens, VeRA
+from . import files, parameters, patches, starts
 from . import layers as peft
 from .config import HEADS_OF_TASK
 from .describing import describe
@@ -49,6 +51,9 @@ def to_peft(
     module's are saved too, as trained biases or as `modules_to_save`. A skeleton has no values to
     compare, so there `params` and running statistics count as changed, and the rest as the base.
 
+    An adapter may also follow `Quantize` or `Packed`. Then `module` must hold the quantized
+    weights, as one does that was loaded from the folder of `to_compressed_tensors`.
+
     The two files are replaced only once both are written in full. Other files in the folder stay.
 
     Args:
@@ -79,6 +84,11 @@ def to_peft(
     for key, tensor in tensors.items():
         if tensor.is_meta:
             raise ValueError(f"originals[{key!r}] is on the meta device, with no values to save.")
+    if base := _quantized_bases(plan):
+        originals, transforms = remove_transforms(
+            module, originals, transforms, base, inplace=False
+        )
+        plan, tensors = bind(module, originals, transforms)
     layers = peft.layers_of(plan.survey)
     found, patched = _adapters(plan)
     bare = _bare_tensors(plan, layers, found)
@@ -124,6 +134,18 @@ def to_peft(
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=2)
     files.write(folder, options, {key: fresh(t.cpu()).contiguous() for key, t in saved.items()})
+
+
+def _quantized_bases(plan: Plan) -> dict[str, Any]:
+    """Return each chain's links up to its last grid. They give the base that peft is handed."""
+    found = {}
+    for name, chain in plan.chains.items():
+        links = tuple(link.transform for link in chain.links)
+        while links and not isinstance(links[-1], (Quantize, Packed)):
+            links = links[:-1]
+        if links:
+            found[name] = links
+    return found
 
 
 def _adapters(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -197,7 +219,8 @@ def _is_pissa(plan: Plan, tensors: Tensors, found: dict[str, Any]) -> bool:
     """Whether every base is what peft's PiSSA leaves of the module's weight."""
     for name, link in found.items():
         chain, weight = plan.chains[name], plan.survey.slots[name].tensor
-        if getattr(link, "start", None) != "pissa" or len(chain.shape) > 2 or chain.layout.lookup:
+        is_rewritten = starts.is_rewritable(name, chain.shape) and not chain.layout.lookup
+        if getattr(link, "start", None) != "pissa" or not is_rewritten:
             return False
         rest = (
             link.init(weight.to(tensors[name]), chain.context())[0] if not weight.is_meta else None

@@ -1,0 +1,1 @@
+"""Folders in the format of the compressed-tensors package, which transformers loads."""

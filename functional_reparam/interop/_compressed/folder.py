@@ -1,0 +1,87 @@
+"""Trying a model's files out before they reach their folder."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base.errors import listing
+from ...compress import Packed
+
+_CONFIG = "config.json"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+@contextlib.contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Give an empty folder whose files replace the model in `folder`, unless the block raises."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.is_dir())
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=nearest) as name:
+        stage = Path(name)
+        yield stage
+        folder.mkdir(parents=True, exist_ok=True)
+        # The config goes first and comes last, so that it never lies beside other weights.
+        (folder / _CONFIG).unlink(missing_ok=True)
+        for old in [file for file in folder.iterdir() if _WEIGHTS.fullmatch(file.name)]:
+            old.unlink()
+        for file in sorted(stage.iterdir(), key=lambda file: file.name == _CONFIG):
+            os.replace(file, folder / file.name)
+
+
+def require_loadable(folder: Path, model: Any, grids: list[Packed], names: list[str]) -> None:
+    """Raise unless transformers loads the folder with these tensors of `model`."""
+    if importlib.util.find_spec("compressed_tensors") is None:
+        warnings.warn(
+            "Nothing has checked that transformers loads this folder rightly, since the "
+            "compressed-tensors package is not installed. Install it, and write the folder again.",
+            stacklevel=3,
+        )
+        return
+    ways_out = ["Give all weights one and the same Quantize."] * (len(grids) > 1)
+    if any(32 % grid.bits for grid in grids):
+        ways_out.append("3, 5, 6 and 7 bits need compressed-tensors 0.18 or later.")
+    ways_out.append("fr.save keeps any model small, and fr.materialize gives an ordinary one.")
+    refusal = f"Nothing was written, since transformers would not load this {type(model).__name__}"
+    try:
+        with torch.random.fork_rng(devices=[]):
+            loaded = type(model).from_pretrained(folder)
+        if hasattr(loaded, "hf_quantizer"):  # It would unpack at its first call.
+            loaded.hf_quantizer.compressor.decompress_model(loaded)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise ValueError(" ".join([f"{refusal}: {cause}.", *ways_out])) from error
+    wrong = [
+        name
+        for name in dict.fromkeys(names)
+        if not _agree(_tensor(model, name), _tensor(loaded, name))
+    ]
+    if wrong:
+        raise ValueError(" ".join([f"{refusal} with our values in {listing(wrong)}.", *ways_out]))
+
+
+def _tensor(model: Any, name: str) -> Any:
+    for part in name.split("."):
+        model = getattr(model, part, None)
+    return model
+
+
+def _agree(ours: Any, theirs: Any) -> bool:
+    """Tell whether each entry is the same, up to the rounding of a scale and of its product."""
+    if not isinstance(ours, Tensor):  # A module's extra state.
+        return True
+    if not isinstance(theirs, Tensor) or theirs.shape != ours.shape:
+        return False
+    if not (ours.is_floating_point() and theirs.is_floating_point()):
+        return torch.equal(ours, theirs.to(ours))
+    info = max(torch.finfo(ours.dtype), torch.finfo(theirs.dtype), key=lambda each: each.eps)
+    return torch.allclose(theirs.to(ours), ours, 2 * info.eps, info.tiny * info.eps, equal_nan=True)

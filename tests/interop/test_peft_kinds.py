@@ -30,6 +30,12 @@ def qwen():
     return hf.Qwen3MoeForCausalLM(config).eval()
 
 
+def mamba():
+    return hf.MambaForCausalLM(
+        hf.MambaConfig(vocab_size=32, hidden_size=16, num_hidden_layers=1)
+    ).eval()
+
+
 def saved(model, config, folder, **options):
     with warnings.catch_warnings(action="ignore"):
         theirs = peft.get_peft_model(copy.deepcopy(model), config)
@@ -46,6 +52,11 @@ ATTENTION = ("q_proj", "v_proj")
 KINDS = {
     "pissa": (llama, lambda: lora(*ATTENTION, init_lora_weights="pissa")),
     "pissa on conv1d": (gpt2, lambda: lora("c_fc", init_lora_weights="pissa", fan_in_fan_out=True)),
+    "pissa on a router": (
+        lambda: mixtral("eager"),
+        lambda: lora("q_proj", target_parameters=["gate.weight"], init_lora_weights="pissa"),
+    ),
+    "pissa on in_proj": (mamba, lambda: lora("in_proj", init_lora_weights="pissa")),
     "mica": (llama, lambda: lora(*ATTENTION, init_lora_weights="mica")),
     "mixtral": (lambda: mixtral("eager"), lambda: lora("q_proj", "gate", "w1", "w2", "w3")),
     "qwen3": (qwen, lambda: lora("gate_proj", "up_proj", "down_proj")),
@@ -112,6 +123,30 @@ def test_tokens_with_their_saved_embeddings(tied, tmp_path):
     assert_close(
         logits(fr.reparametrize(model, *from_peft(model, tmp_path))), logits(theirs), **CLOSE
     )
+
+
+@pytest.mark.parametrize("name", ["embed_tokens", "lm_head"])
+def test_a_trained_tie_with_its_saved_embeddings(name, tmp_path):
+    model = llama(tie_word_embeddings=True)
+    config = lora("q_proj", modules_to_save=[name], ensure_weight_tying=True)
+    theirs = saved(model, config, tmp_path, save_embedding_layers=True)
+    assert_close(logits(fr.reparametrize(model, *from_peft(model, tmp_path))), logits(theirs))
+
+
+@pytest.mark.parametrize(("targets", "whole"), [(["wte"], None), (["c_fc"], ["wte"])])
+def test_a_tie_that_peft_was_asked_to_keep_and_did_not_is_refused(targets, whole, tmp_path):
+    model = gpt2()
+    theirs = saved(model, lora(*targets, modules_to_save=whole, ensure_weight_tying=True), tmp_path)
+    assert type(theirs.base_model.model.lm_head) is nn.Linear
+    with pytest.raises(ValueError, match=r"is tied to.*embed_tokens or lm_head"):
+        from_peft(model, tmp_path)
+
+
+def test_pissa_on_a_tensor_that_peft_would_not_rewrite_is_not_written(tmp_path):
+    model = nn.Sequential(nn.MultiheadAttention(4, 2)).requires_grad_(False)
+    transforms = dict.fromkeys(["0.in_proj_weight", "0.out_proj.weight"], fr.LoRA(2, init="pissa"))
+    with pytest.raises(ValueError, match="differ from the module's"):
+        to_peft(model, fr.init(model, transforms), transforms, tmp_path)
 
 
 @pytest.mark.parametrize(

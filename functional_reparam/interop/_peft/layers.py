@@ -138,7 +138,7 @@ def refuse_tied(slot: Slot, name: str) -> None:
     if others:
         raise ValueError(
             f"{name!r} is tied to {listing(others)}. peft changes one name of a tie and we change "
-            "them all, so the outputs would differ. Train with peft's ensure_weight_tying=True, or "
-            "untie it first, on both sides, as in "
-            "layer.weight = nn.Parameter(layer.weight.detach().clone())."
+            "them all, so the outputs would differ. Train with peft's ensure_weight_tying=True, "
+            "which acts if embed_tokens or lm_head is named, or untie it first, on both sides, as "
+            "in layer.weight = nn.Parameter(layer.weight.detach().clone())."
         )

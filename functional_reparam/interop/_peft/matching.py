@@ -1,5 +1,6 @@
 """Matching the tensors of an adapter file to a module. Each one must find its place."""
 
+import dataclasses
 import re
 
 import torch
@@ -35,6 +36,7 @@ class Reader:
         paths: The adapted layers.
         stems: For each adapted tensor, the start of its keys in the file.
         patches: The links that shift a bias or train tokens.
+        saved_ties: The layers that peft replaces because their weight is that of a saved module.
     """
 
     def __init__(self, survey: Survey, config: Config, tensors: Tensors, file: str) -> None:
@@ -50,6 +52,7 @@ class Reader:
             )
         self.fused = fuse_experts(self.left, self.layers, file)
         self.bare = self._bare_tensors()
+        self.saved_ties = self._saved_ties()
         self.ties = self._drop_tied_heads()
         self.paths = self._adapted_paths()
         peft.is_transposed([self.layers[path] for path in self.paths], config.fan_in_fan_out)
@@ -77,6 +80,18 @@ class Reader:
                 found.append(name)
         return found
 
+    def _saved_ties(self) -> set[str]:
+        """peft follows `ensure_weight_tying` for some names only. Then it saves every layer."""
+        found = set()
+        for slot in self.survey.slots.values() if self.config.ensure_weight_tying else ():
+            paths = {name: name.rpartition(".")[0] for name in slot.sites}
+            saved = [name for name, path in paths.items() if self.config.saves_around(path)]
+            if saved and len(paths) > 1:
+                if not paths.keys() <= self.left.keys():
+                    peft.refuse_tied(slot, saved[0])
+                found |= set(paths.values())
+        return found
+
     def _drop_tied_heads(self) -> set[str]:
         """With `ensure_weight_tying`, a head's factors are its embedding's, as under our tie."""
         tied = set()
@@ -87,7 +102,7 @@ class Reader:
                 for theirs, ours in ("AB", "BA"):
                     factor = self.left.get(f"{first}.lora_embedding_{ours}")
                     head = self.left.pop(f"{path}.lora_{theirs}.weight", None)
-                    if head is not None and (factor is None or not torch.equal(head, factor.T)):
+                    if head is None or factor is None or not torch.equal(head, factor.T):
                         peft.refuse_tied(slot, f"{path}.weight")
                 tied |= set(paths)
         return tied
@@ -143,7 +158,8 @@ class Reader:
             if name in self.fused:  # Fused factors lie side by side.
                 found = self.fused[name]["lora_A"].shape[1]
                 rank, alpha = found, alpha * found / rank
-            transforms[name] = LoRA(rank, alpha, rank_stabilized=config.use_rslora, layout=layout)
+            link = self._lora(name.rpartition(".")[0], rank, alpha, 0.0)
+            transforms[name] = dataclasses.replace(link, layout=layout)
         self.patches = patches.shifts(self.survey, transforms) if config.lora_bias else {}
         if config.trainable_token_indices:
             self.patches |= patches.tokens(self.survey, config, self.left)
@@ -168,12 +184,18 @@ class Reader:
         dropout = self._dropout(path, config.lora_dropout)
         if config.use_dora:
             return {name: DoRA(rank, alpha, dropout=dropout, rank_stabilized=stabilized)}
+        return {name: self._lora(path, rank, alpha, dropout)}
+
+    def _lora(self, path: str, rank: int, alpha: float, dropout: float) -> LoRA:
+        config = self.config
         is_pissa = config.start.startswith("pissa") and self._is_rewritten(path) and alpha > 0
-        return {
-            name: LoRA(
-                rank, alpha, dropout, "pissa" if is_pissa else "zeros", rank_stabilized=stabilized
-            )
-        }
+        return LoRA(
+            rank,
+            alpha,
+            dropout,
+            "pissa" if is_pissa else "zeros",
+            rank_stabilized=config.use_rslora,
+        )
 
     def _dropout(self, path: str, dropout: float) -> float:
         layer = self.layers[path]
@@ -223,7 +245,8 @@ class Reader:
         return {key: self._take(key, tuple(shape), _OTHER_MODEL) for key, shape in shapes.items()}
 
     def _is_rewritten(self, path: str) -> bool:
-        return self.config.rewrites_base and not isinstance(self.layers[path], nn.Embedding)
+        is_table = isinstance(self.layers[path], nn.Embedding) and f"{path}.weight" not in self.bare
+        return self.config.rewrites_base and not is_table
 
     def rewritten(self, plan: Plan) -> Tensors:
         """The base weights that peft changes as it loads."""
@@ -232,10 +255,11 @@ class Reader:
             path, link = plan.given[name].rpartition(".")[0], chain.links[0].transform
             if not (isinstance(link, (LoRA, DoRA)) and self._is_rewritten(path)):
                 continue
-            if name in self.bare or len(chain.shape) != 2 or "in_proj" in name:
+            if not starts.is_rewritable(name, chain.shape):
                 raise ValueError(
                     f"{files.CONFIG} has init_lora_weights={config.start!r}, whose new base is "
-                    f"known for linear layers only, but it adapts {name!r}. Save it as plain LoRA."
+                    f"known only for a matrix named weight, but it adapts {name!r}. Save it as "
+                    "plain LoRA."
                 )
             if getattr(link, "start", None) != "pissa":  # Otherwise init has done it.
                 weight = self.survey.slots[name].tensor.detach()
@@ -249,14 +273,12 @@ class Reader:
         stems, given = {*self.stems.values(), *self.ties}, {}
         for name, slot in self.survey.aliases.items():
             key = peft.wrapped_name(name, stems)
-            is_due = self._is_saved(name) and slot.kind == PARAMETERS
-            if key in self.left or (
-                is_due and not (self.config.ensure_weight_tying and len(slot.sites) > 1)
-            ):
+            if key in self.left or (self._is_saved(name) and slot.kind == PARAMETERS):
                 hint = f"{_OTHER_MODEL} If tokens were added, resize its embeddings first."
                 given[name] = self._take(key, tuple(slot.tensor.shape), hint)
         for key in self.left:
-            if not ((found := _SHADOWED.fullmatch(key)) and self.config.saves(found[1])):
+            found = _SHADOWED.fullmatch(key)
+            if not (found and (self.config.saves(found[1]) or found[1] in self.saved_ties)):
                 raise ValueError(
                     f"{self.file} has {key!r}, which belongs neither to {self.survey.title} nor to "
                     f"the adapter that {files.CONFIG} describes. {_OTHER_MODEL}"
@@ -266,8 +288,7 @@ class Reader:
             slot = self.survey.aliases[name]
             everywhere = any(self._is_saved(alias) for alias in slot.sites)
             for alias in slot.sites.keys() - {name}:
-                is_untied = everywhere and not self.config.ensure_weight_tying
-                if not torch.equal(given[alias], tensor) if alias in given else is_untied:
+                if not torch.equal(given[alias], tensor) if alias in given else everywhere:
                     peft.refuse_tied(slot, name)
         return {self.survey.aliases[name].name: tensor for name, tensor in given.items()}
 
@@ -286,7 +307,8 @@ class Reader:
         return self.config.bias == "all" or f"{name.removesuffix('bias')}weight" in self.stems
 
     def _is_saved(self, name: str) -> bool:
-        return self.config.saves_around(name.rpartition(".")[0])
+        path = name.rpartition(".")[0]
+        return self.config.saves_around(path) or path in self.saved_ties
 
     def _take(self, key: str, shape: tuple[int, ...], hint: str) -> Tensor:
         if key not in self.left:

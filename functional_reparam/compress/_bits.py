@@ -29,6 +29,8 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 def unpack_bits(packed: Tensor, bits: int, length: int) -> Tensor:
     """Undo `pack_bits` for rows of this length."""
+    if bits % 8 and torch.compiler.is_exporting():  # ONNX's exporter makes shifted bytes signed.
+        packed = packed.to(torch.int32)
     planes, codes, done = _planes(bits), packed, 0
     parts = packed.split([packed_length(length, width) for width in planes], -1)
     for width, part in zip(planes, parts, strict=True):

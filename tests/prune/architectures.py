@@ -86,6 +86,22 @@ class Fused(nn.Module):
         return self.out((scores @ v).transpose(1, 2).flatten(2))
 
 
+class Attending(nn.Module):
+    """torch's own attention: to itself, and to keys and values of another width."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.memory = nn.Embedding(20, 12), nn.Embedding(20, 5)
+        self.inner = nn.MultiheadAttention(12, 4, 0.1, add_bias_kv=True, batch_first=True)
+        self.cross = nn.MultiheadAttention(12, 4, kdim=5, vdim=5, batch_first=True)
+        self.norm, self.head = nn.RMSNorm(12), nn.Linear(12, 3)
+
+    def forward(self, ids):
+        x, memory = self.embed(ids), self.memory(ids[:, 1:])
+        x = self.norm(x + self.inner(x, x, x, key_padding_mask=ids == 3)[0])
+        return self.head(x + self.cross(x, memory, memory, need_weights=False)[0])
+
+
 def lenet():
     features = [convolution(3, 6), nn.AdaptiveMaxPool2d(3), nn.Flatten()]
     return nn.Sequential(*features, nn.Linear(54, 10), nn.Sigmoid(), nn.Dropout(), nn.Linear(10, 2))
@@ -134,6 +150,7 @@ SIZES = {
 }
 TEXT = SIZES | {"vocab_size": 20, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 6}
+EXPERTS = GROUPED | {"hidden_size": 16, "intermediate_size": 32, "num_local_experts": 3}
 STAGES = {"hidden_sizes": [8, 16], "depths": [2, 1]}
 T5 = {"vocab_size": 20, "d_model": 12, "d_kv": 4, "d_ff": 10, "num_layers": 2, "num_heads": 4}
 
@@ -163,12 +180,26 @@ MODELS = {
     ),
     "llama": (of(hf.LlamaForCausalLM, **GROUPED), text, 5),
     "eager llama": (of(hf.LlamaForCausalLM, attn_implementation="eager", **GROUPED), text, 5),
+    "phi3": (of(hf.Phi3ForCausalLM, **TEXT), text, 5),
+    **{
+        f"{way} experts": (
+            of(
+                hf.MixtralForCausalLM,
+                experts_implementation=way,
+                **EXPERTS | {"num_hidden_layers": 1},
+            ),
+            text,
+            3,
+        )
+        for way in ("eager", "batched_mm", "grouped_mm")
+    },
     "t5": (of(hf.T5ForConditionalGeneration, **T5), pairs, 7),
     "densenet": (DenseNet, pixels, 4),
     "unet": (UNet, pixels, 3),
     "yolo": (Yolo, pixels, 4),
     "lenet": (lenet, pixels, 2),
     "encoder": (encoder, ids, 2),
+    "attending": (Attending, ids, 2),
     "fused": (Fused, ids, 2),
     "lstm": (lambda: Recurrent(nn.LSTM, 16, bidirectional=True), ids, 2),
     "projected lstm": (lambda: Recurrent(nn.LSTM, 5, proj_size=5), ids, 3),

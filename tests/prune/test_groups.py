@@ -1,11 +1,17 @@
 """Coupled channels: the smaller model against the masked one, on many architectures."""
 
+import collections
 import copy
 import pickle
+import random
 import re
+import types
+import warnings
 
+import numpy as np
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 from torch.func import vmap
 from torch.testing import assert_close
@@ -13,7 +19,18 @@ from torch.testing import assert_close
 import functional_reparam as fr
 from functional_reparam import prune
 from tests.oracle import outputs, snapshot
-from tests.prune.architectures import MODELS, DenseNet, lenet, pixels, shaken
+from tests.prune.architectures import (
+    GROUPED,
+    MODELS,
+    TEXT,
+    DenseNet,
+    encoder,
+    ids,
+    lenet,
+    of,
+    pixels,
+    shaken,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:The config no longer")
 
@@ -29,6 +46,12 @@ def pruned(model, example, amount=0.5, link=None, **options):
     params, buffers = fr.init(model, transforms)
     buffers |= prune.masks(model, (params, buffers), transforms, amount, pattern=groups)
     return (model, (params, buffers), transforms), groups
+
+
+def loadable(three, groups, config):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The config no longer")
+        return prune.shrink(*three, groups, config=config)
 
 
 def size(model):
@@ -96,6 +119,107 @@ def test_what_cannot_be_cut_is_frozen_with_its_reason(middle, reason):
     assert [group.name for group in groups] == ["b.weight"]
     assert "b.weight: 8 units\n    b.weight[0] b.bias[0] c.weight[1]" in repr(groups)
     assert re.search(f"frozen: 'a.weight': .*{reason}", repr(groups))
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: types.SimpleNamespace(inner=[Slotted(x)]),
+        lambda x: collections.deque([x]),
+        lambda x: lambda: x,
+        lambda x: (row for row in [x]),
+        lambda x: torch.distributions.Normal(x, 1.0),
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: np.asarray(x),
+    ],
+    ids=["objects", "deque", "closure", "generator", "distribution", "list", "numpy", "array"],
+)
+def test_an_output_keeps_its_width_in_any_container(wrap, exact):
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.boxes, self.scores = nn.Linear(4, 8), nn.Linear(8, 4), nn.Linear(8, 6)
+
+        def forward(self, x):
+            hidden = self.body(x).relu()
+            return self.boxes(hidden), wrap(self.scores(hidden))
+
+    three, groups = pruned(Detector(), torch.randn(2, 4), exact=exact)
+    small = prune.shrink(*three, groups)
+    assert (small.scores.in_features, small.scores.out_features) == (4, 6)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("middle", "kind"),
+    [
+        (lambda x: x * (100 ** torch.linspace(-1, 0, 3)).sum(), torch.Tensor),
+        (lambda x: 2**x, torch.Tensor),
+        (lambda x: x * random.random(), torch.Tensor),
+        (lambda x: x * np.random.rand(), torch.Tensor),
+        (torch.tanh, Tagged),
+    ],
+    ids=["power", "power of the channels", "random", "numpy", "subclass"],
+)
+def test_code_as_people_write_it(middle, kind):
+    x, before = torch.randn(3, 4), (random.getstate(), np.random.get_state()[1].tolist())
+    three, groups = pruned(Rigid(middle), x.as_subclass(kind))
+    small = prune.shrink(*three, groups)
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == before
+    assert small.a.out_features == 3
+
+    def seeded(model):
+        random.seed(1)
+        np.random.seed(1)
+        return model(x)
+
+    assert_close(seeded(small), seeded(fr.materialize(*three)))
+
+
+def test_a_model_that_trains_only_with_targets():
+    class Detector(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, 8))
+            self.head, self.extra = nn.Linear(8, 2), nn.Linear(8, 5)
+
+        def forward(self, x, targets=None):
+            x = self.body(x)
+            return (self.extra(x) - targets).square() if self.training else self.head(x)
+
+    model, x, targets = Detector(), torch.randn(3, 4), torch.randn(3, 5)
+    with pytest.warns(UserWarning, match="Only eval mode.*TypeError.*such as targets"):
+        blind = pruned(model, x)
+    for (three, groups), width in [(blind, 8), (pruned(model, (x, targets)), 4)]:
+        small = prune.shrink(*three, groups)
+        assert (small.body[0].out_features, small.extra.weight.shape) == (3, (5, width))
+        assert_close(small(x, targets), fr.materialize(*three)(x, targets))
+
+
+def test_torchs_heads_go_with_the_channels_around_them():
+    model = shaken(encoder)
+    reason = prune.groups(model, ids(2)).frozen["1.layers.1.self_attn.in_proj_weight"]
+    assert re.search("as wide as its input.*exact=False", reason)
+    three, groups = pruned(model, ids(2), exact=False)
+    small = prune.shrink(*three, groups)
+    layer = nn.TransformerEncoderLayer(4, 1, 6, batch_first=True)
+    fresh = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    fresh.load_state_dict(small[1].state_dict())
+    x, padding = torch.randn(2, 3, 4), torch.tensor([[False] * 3, [False, False, True]])
+    with torch.no_grad():
+        assert_close(*[each(x, src_key_padding_mask=padding) for each in (small[1], fresh)])
 
 
 def test_a_layer_that_the_example_misses_keeps_its_inputs():
@@ -198,7 +322,6 @@ def test_refusals():
             call()
 
 
-@pytest.mark.filterwarnings("error:The config no longer")
 def test_a_transformers_model_ships(tmp_path):
     make, batch, _ = MODELS["llama"]
     model, x = shaken(make), batch(3)
@@ -212,9 +335,44 @@ def test_a_transformers_model_ships(tmp_path):
         "num_attention_heads": 2,
         "num_key_value_heads": 1,
     }
-    small = prune.shrink(*three, groups, config=sizes)
+    small = loadable(three, groups, sizes)
     small.save_pretrained(tmp_path)
     assert_close(run(type(model).from_pretrained(tmp_path), x), run(small, x))
     options = {"max_new_tokens": 3, "do_sample": False}
     assert_close(small.generate(**x, **options), fr.materialize(*three).generate(**x, **options))
     assert model.config == config
+
+
+def test_heads_that_the_forward_reads_from_the_config():
+    model, x = shaken(of(hf.Phi3ForCausalLM, head_dim=6, **TEXT)), ids(3)
+    config, names = copy.deepcopy(model.config), fr.select(model, "*.qkv_proj.weight")
+    three, groups = pruned(model, ids(2), dict(zip(names, [0.25, 0.5], strict=True)))
+    with pytest.warns(UserWarning, match="cannot load"):
+        small = prune.shrink(*three, groups)
+    assert [layer.self_attn.o_proj.in_features for layer in small.model.layers] == [18, 12]
+    assert_close(run(small, x), run(fr.materialize(*three), x))
+
+    three, groups = pruned(model, ids(2), dict.fromkeys(names, 0.5))
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+    small = loadable(three, groups, heads)
+    assert small.model.layers[1].self_attn.config is small.config
+    assert model.config == config
+    with pytest.raises(ValueError, match="reads its config as it runs"):
+        prune.shrink(*pruned(model, ids(2), 0.0)[0], groups, config=heads)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_warning_follows_what_from_pretrained_gives(dtype, tmp_path):
+    sizes = {"hidden_size": 12, "intermediate_size": 10, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 1}
+    three, groups = pruned(shaken(of(hf.Qwen3ForCausalLM, **GROUPED)).to(dtype), ids(2))
+    small, x = loadable(three, groups, sizes), ids(3)
+    small.save_pretrained(tmp_path)
+    assert {each.dtype for each in small.parameters()} == {dtype}
+    loaded = type(small).from_pretrained(tmp_path).to(dtype)
+    assert_close(run(loaded, x), run(small, x), atol=1e-4, rtol=1e-4)
+
+    # All shapes fit here, but one entry sets the eps of norms that were cut and that were not.
+    three, groups = pruned(shaken(of(hf.Qwen3ForCausalLM, rms_norm_eps=0.1, **GROUPED)), ids(2))
+    with pytest.warns(UserWarning, match="what from_pretrained makes of it is off by"):
+        prune.shrink(*three, groups, config=sizes)

@@ -1,5 +1,7 @@
 """Tracing a model in both modes, and reading its groups off the classes of labels."""
 
+import itertools
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +13,11 @@ from ..._base.torch_private import PARAMETERS
 from ..._modules.survey import Survey
 from . import layers  # noqa: F401  # It registers its rules.
 from .labels import Array, Labels, dims_of
-from .rules import rule_for
+from .rules import RULES, name_of, rule_for
 from .running import Run
 from .tracer import Tracer
+
+_ALIGNMENT = 8  # `grouped_mm` needs rows of a multiple of 16 bytes, in half precision too.
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Candidate:
         producers: For each dimension that produces them, its classes.
         reason: Why they cannot be cut, if so.
         is_exact: Whether cutting them gives what masking them does.
+        multiple_of: What the widths that are kept must be multiples of.
+        attentions: The weights of `nn.MultiheadAttention` whose heads go with them.
     """
 
     name: str
@@ -42,6 +48,8 @@ class Candidate:
     producers: list[Array]
     reason: str
     is_exact: bool
+    multiple_of: int
+    attentions: list[str]
 
 
 @dataclass
@@ -54,7 +62,8 @@ class Analysis:
         stored: For each tensor, the classes along each of its labelled dimensions.
         shapes: Each tensor's shape.
         scaled: For each root mean square norm, the classes that it runs across.
-        steps: By mode, the operators.
+        steps: By mode, the operators. Training mode is missing if the example fails in it.
+        outputs: By mode, the shapes that the model returns.
     """
 
     example: Any
@@ -63,16 +72,31 @@ class Analysis:
     shapes: dict[str, tuple[int, ...]]
     scaled: dict[str, Array]
     steps: dict[bool, list[Step]]
+    outputs: dict[bool, list[tuple[int, ...]]]
     candidates: list[Candidate] = field(default_factory=list)
 
 
 def analyse(module: nn.Module, example: Any, exact: bool, excluded: list[str]) -> Analysis:
+    modes = [False, True]
+    try:
+        Run(module, training=True)(example)
+    except Exception as error:
+        modes, failure = [False], f"{type(error).__name__}: {error}"
     survey, t = Survey(module), Tracer(exact)
     for name, slot in survey.slots.items():
         t.stored[name] = t.classes.fresh(slot.tensor.shape) if is_inexact(slot.tensor) else []
     t.limit = len(t.classes)
     used: set[str] = set()
-    steps = {training: _trace(t, module, example, training, used) for training in (False, True)}
+    steps, outputs = {}, {}
+    for training in modes:
+        steps[training], outputs[training] = _trace(t, module, example, training, used)
+    if True not in modes:
+        warnings.warn(
+            f"Only eval mode is traced and checked, since training mode fails on the example "
+            f"({failure}). To train the smaller model, pass an example with all that training "
+            "needs, such as targets.",
+            stacklevel=3,
+        )
     for name in excluded:
         for array in t.stored[name]:
             t.classes.freeze(array, f"{name!r} is excluded")
@@ -81,23 +105,23 @@ def analyse(module: nn.Module, example: Any, exact: bool, excluded: list[str]) -
     _freeze_beside(t, {name: survey.slots[name].tensor.shape for name in unused})
 
     find = t.classes.find
-    for step in (*steps[False], *steps[True]):
+    for step in itertools.chain(*steps.values()):
         step.outputs = [(shape, list(map(find, labels))) for shape, labels in step.outputs]
     stored = {n: {min(dims_of(a)): find(a.ravel()) for a in own} for n, own in t.stored.items()}
     shapes = {name: tuple(slot.tensor.shape) for name, slot in survey.slots.items()}
     scaled = {path: find(vector) for path, vector in t.scaled.items()}
-    return Analysis(example, len(t.classes), stored, shapes, scaled, steps, _candidates(t))
+    return Analysis(example, len(t.classes), stored, shapes, scaled, steps, outputs, _candidates(t))
 
 
 def _trace(
     t: Tracer, module: nn.Module, example: Any, training: bool, used: set[str]
-) -> list[Step]:
+) -> tuple[list[Step], list[tuple[int, ...]]]:
     steps: list[Step] = []
 
     def look(func: Any, arguments: dict[str, Any], outputs: list[Tensor], stack: list[str]) -> None:
         used.update(names[id(x)] for x in tensors_in(arguments) if id(x) in names)
-        t.place = stack[-1] if stack else "", func.overloadpacket.__name__.removesuffix("_")
-        if outputs:
+        t.place = stack[-1] if stack else "", name_of(func)
+        if outputs or t.place[1] in RULES:
             rule_for(func)(t, func, arguments, outputs)
         steps.append(Step(str(func), list(stack), [(tuple(x.shape), t.of(x)) for x in outputs]))
 
@@ -116,7 +140,7 @@ def _trace(
         raise ValueError("The module returns no tensor on the example, so nothing can be checked.")
     for array in [array for output in outputs for array in t.of(output)]:
         t.classes.freeze(array, "they are the model's output")
-    return steps
+    return steps, [tuple(output.shape) for output in outputs]
 
 
 def _leave_one_dimension(t: Tracer) -> None:
@@ -141,7 +165,14 @@ def _freeze_beside(t: Tracer, unused: dict[str, Any]) -> None:
 def _candidates(t: Tracer) -> list[Candidate]:
     classes, owners = t.classes, list(t.stored)
     ends = np.cumsum([sum(array.size for array in own) for own in t.stored.values()])
-    inexact = classes.find(np.concatenate([np.zeros(0, np.int64), *t.inexact]))
+    inexact, aligned = (
+        classes.find(np.concatenate([np.zeros(0, np.int64), *map(np.ravel, labels)]))
+        for labels in (t.inexact, t.aligned)
+    )
+
+    def owner(label: int) -> str:
+        return owners[int(np.searchsorted(ends, label, "right"))]
+
     merged: list[list[Array]] = []
     home = np.full(len(classes), -1)  # The entry of `merged` that each class is in.
     for labels in {a.tobytes(): a.ravel() for a in t.produced if a.size > 1}.values():
@@ -159,8 +190,14 @@ def _candidates(t: Tracer) -> list[Candidate]:
         units, why = every[classes.why[every] == 0], classes.why[every]
         reason = "" if len(units) > 1 else classes.reasons[why.max()] or "they form a single unit"
         if first < t.limit:
-            name = owners[int(np.searchsorted(ends, first, "right"))]
+            heads = [own[0] for own in t.heads if classes.find(own[:1]) in every]
             found[first] = Candidate(
-                name, units, producers, reason, not np.isin(units, inexact).any()
+                owner(first),
+                units,
+                producers,
+                reason,
+                is_exact=not np.isin(units, inexact).any(),
+                multiple_of=_ALIGNMENT if np.isin(units, aligned).any() else 1,
+                attentions=[owner(label) for label in heads if label < t.limit],
             )
     return [found[first] for first in sorted(found)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base.tensors import leaf_like
+from ..._base.tensors import leaf_like, widen
 from ..._base.torch_private import NORM_LAYER, PARAMETERS
 from ..._modules.layers import CONVOLUTIONS, is_conv1d
 from ..._modules.survey import Survey
@@ -31,7 +31,10 @@ def zeroed(module: nn.Module, analysis: Analysis, removed: Array) -> nn.Module:
 
 
 def cut(module: nn.Module, analysis: Analysis, removed: Array) -> nn.Module:
-    """The smaller model, whose own classes' attributes are yet to be fitted."""
+    """Return the smaller model, whose own classes' attributes are yet to be fitted.
+
+    Rescaled norms have at least single precision, so that their rounding does not fail the check.
+    """
 
     def convert(name: str, old: Tensor) -> Tensor:
         tensor = old.detach()
@@ -65,6 +68,14 @@ def _resize_layer(old: Any, new: Any) -> None:
         new.input_size, new.hidden_size = new.weight_ih.shape[1], new.weight_hh.shape[1]
     elif isinstance(old, NORM_LAYER) and (new.affine or new.running_mean is not None):
         new.num_features = len(new.weight if new.affine else new.running_mean)
+    elif isinstance(new, nn.MultiheadAttention):
+        new.embed_dim = new.out_proj.weight.shape[1]
+        new.num_heads = new.embed_dim // old.head_dim
+        own = new.k_proj_weight, new.v_proj_weight
+        new.kdim, new.vdim = (new.embed_dim if x is None else x.shape[1] for x in own)
+    elif isinstance(new, nn.TransformerEncoder) and new.use_nested_tensor:
+        first: Any = new.layers[0]  # Nested tensors need an even number of heads.
+        new.use_nested_tensor = len(first.linear2.weight) // first.self_attn.head_dim % 2 == 0
     elif weight is None:
         return
     elif isinstance(new, nn.Linear):
@@ -93,7 +104,7 @@ def _rescale(norm: Any, ratio: float) -> None:
     parameters = vars(norm)[PARAMETERS]
     for name, old in parameters.items():
         if old is not None and old.ndim == 1 and name != "bias":
-            parameters[name] = leaf_like(old.detach() * math.sqrt(ratio), old)
+            parameters[name] = leaf_like(widen(old.detach()) * math.sqrt(ratio), old)
     for name, value in vars(norm).items():
         if "eps" in name and type(value) is float:
             vars(norm)[name] = value * float(ratio)

@@ -1,20 +1,24 @@
-"""Setting the sizes that a model keeps in attributes, and checking the smaller model.
+"""Setting the sizes that a model keeps in attributes, and checking the smaller model's shapes.
 
 An attribute such as `num_heads` may have to follow any dimension of its own value that shrinks in
 its module. A stale one need not raise, so each operator's shapes are compared with those that the
 labels predict. At the first that differs, choices for the running modules are tried until the call
 gets further. A choice holds for all modules whose paths differ only in their numbers.
+A size may also lie in an object that the module holds, as `config.num_heads` does. Other modules
+may share that object and need another size, so the module gets a copy.
 """
 
+import copy
 import itertools
 import re
 from collections.abc import Iterator
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..._base.tensors import is_inexact
 from ..._replica.bytecode import reached
 from .analysis import Analysis, Step
 from .labels import Array, Labels, dims_of
@@ -22,7 +26,7 @@ from .running import Run
 
 _MOST_TRIES = 64
 _SIZE = re.compile(r"(heads?|dim|size|features|channels|width)$")
-Choice = tuple[str, str]  # A role, and the name of an attribute.
+Choice = tuple[str, str]  # A role, and the name of an attribute, or of one of its attributes.
 
 
 class Misfit(Exception):
@@ -35,6 +39,12 @@ class Misfit(Exception):
 
 def _role(path: str, module: nn.Module) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", path) + type(module).__name__
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    """Return what a plain object holds. Classes, functions and tensors hold no sizes to fit."""
+    is_plain = not callable(holder) and not isinstance(holder, (Tensor, ModuleType, Enum))
+    return getattr(holder, "__dict__", {}) if is_plain else {}
 
 
 def _sizes(labels: Labels, removed: Array) -> dict[int, int]:
@@ -54,13 +64,13 @@ class Fitter:
         self.small, self.analysis, self.removed = small, analysis, removed
         self.modules = dict(small.named_modules())
         self.shrunk: dict[str, dict[int, list[int]]] = {path: {} for path in self.modules}
-        self.old: dict[tuple[str, str], Any] = {}
+        self.old = {path: dict(vars(module)) for path, module in self.modules.items()}
         self.roles: dict[str, list[str]] = {}
         for path, module in self.modules.items():
             self.roles.setdefault(_role(path, module), []).append(path)
         self.outputs: list[Tensor] = []
         self.chosen: dict[Choice, int] = {}
-        for step in (*analysis.steps[False], *analysis.steps[True]):
+        for step in itertools.chain(*analysis.steps.values()):
             for shape, labels in step.outputs:
                 self._note(step.stack[-3:], shape, _sizes(labels, removed))
         for name, own in analysis.stored.items():
@@ -75,7 +85,9 @@ class Fitter:
 
     def _options(self, path: str, name: str) -> list[Any]:
         """The values that an attribute may have to take, its old one first."""
-        value = self.old.setdefault((path, name), vars(self.modules[path]).get(name))
+        outer, _, inner = name.partition(".")
+        value: Any = self.old[path].get(outer)
+        value = _attributes(value).get(inner) if inner else value
         parts = list(value) if type(value) in (tuple, list, torch.Size) else [value]
         if not parts or len(parts) > 8 or any(type(part) is not int for part in parts):
             return [value]
@@ -85,10 +97,18 @@ class Fitter:
 
     def _apply(self, choices: dict[Choice, int]) -> None:
         for (role, name), index in choices.items():
+            outer, _, inner = name.partition(".")
             for path in self.roles[role]:
-                if name in vars(self.modules[path]):
-                    options = self._options(path, name)
-                    vars(self.modules[path])[name] = options[min(index, len(options) - 1)]
+                options, state = self._options(path, name), vars(self.modules[path])
+                if len(options) == 1:
+                    continue
+                value = options[min(index, len(options) - 1)]
+                if inner:
+                    old, holder = self.old[path][outer], copy.copy(state[outer])
+                    vars(holder)[inner] = value
+                    is_changed = any(v is not vars(old).get(k) for k, v in vars(holder).items())
+                    value = holder if is_changed else old
+                state[outer] = value
 
     def _tries(self, stack: list[str]) -> Iterator[dict[Choice, int]]:
         classes = [type(self.modules[path]) for path in stack if path in self.modules]
@@ -96,17 +116,17 @@ class Fitter:
         counts: dict[Choice, int] = {}
         for path in [path for path in reversed(stack) if path in self.modules]:
             module = self.modules[path]
-            for name in vars(module):
-                is_open = name in read or name in ("normalized_shape", "num_groups", "num_features")
-                if is_open and len(self._options(path, name)) > 1:
+            known = read | {"normalized_shape", "num_groups", "num_features"}
+            names = [name for name in vars(module) if name in known]
+            names += [f"{a}.{b}" for a in names for b in _attributes(vars(module)[a]) if b in read]
+            for name in names:
+                if len(self._options(path, name)) > 1:
                     counts.setdefault((_role(path, module), name), len(self._options(path, name)))
         for size in (1, 2, 3):
-            for names in itertools.combinations(counts, size):
-                others = [
-                    [i for i in range(counts[n]) if i != self.chosen.get(n, 0)] for n in names
-                ]
+            for keys in itertools.combinations(counts, size):
+                others = [[i for i in range(counts[k]) if i != self.chosen.get(k, 0)] for k in keys]
                 yield from (
-                    dict(zip(names, each, strict=True)) for each in itertools.product(*others)
+                    dict(zip(keys, each, strict=True)) for each in itertools.product(*others)
                 )
 
     def fit(self, hopeless: set[tuple[type, str]]) -> None:
@@ -145,12 +165,15 @@ class Fitter:
             check = _Check(steps, self.removed)
             run = Run(self.small, training, check)
             try:
-                self.outputs += run(self.analysis.example)
+                outputs = run(self.analysis.example)
             except Exception as error:
                 where = repr(run.stack[-1]) if run.stack and run.stack[-1] else "the root module"
                 cause = str(error).partition("\n")[0]
                 reason = f"the code of {where} needs their number ({cause})"
                 return Misfit(reason, (training, check.position), run.stack)
+            if [each.shape for each in outputs] != self.analysis.outputs[training]:
+                return Misfit("they are the model's output", (training, check.position), [])
+            self.outputs += outputs
         return None
 
 
@@ -171,36 +194,3 @@ class _Check:
                             f"{func} gives shape {tuple(output.shape)}, without {size}"
                         )
         self.position += 1
-
-
-def require_equal(found: list[Tensor], masked: nn.Module, example: Any) -> None:
-    """Raise a `Misfit` unless these are the masked model's outputs, up to rounding."""
-
-    def outputs(shake: bool) -> list[Tensor]:
-        runs = [Run(masked, training) for training in (False, True)]
-        generator = torch.Generator().manual_seed(0)
-        for run in runs if shake else ():
-            for name, tensor in run.tensors.items():
-                if tensor.is_floating_point():
-                    signs = torch.randint(-1, 2, tensor.shape, generator=generator).to(tensor)
-                    run.tensors[name] = tensor * (1 + signs * torch.finfo(tensor.dtype).eps)
-        return [output for run in runs for output in run(example)]
-
-    expected = outputs(shake=False)
-    error = _distance(found, expected)
-    eps = max((torch.finfo(each.dtype).eps for each in expected if is_inexact(each)), default=0.0)
-    # How far rounding carries depends on the model, so it is measured by shaking the last bits.
-    if not error <= 64 * eps and not error <= 16 * _distance(outputs(shake=True), expected) < 1:
-        reason = f"the smaller model differs from the masked one, by {error:.2g} of its output"
-        raise Misfit(reason, (True, 0), [])
-
-
-def _distance(found: list[Tensor], expected: list[Tensor]) -> float:
-    if [each.shape for each in found] != [each.shape for each in expected]:
-        return float("inf")
-    worst = 0.0
-    for one, other in zip(found, expected, strict=True):
-        if is_inexact(other) and other.numel():
-            error = torch.where(one == other, 0, one - other).abs().nan_to_num(float("inf")).max()
-            worst = max(worst, float(error / other.abs().nan_to_num(0, 0).max().clamp(min=1e-30)))
-    return worst

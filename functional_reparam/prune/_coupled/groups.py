@@ -15,9 +15,15 @@ from ..._base.torch_private import PARAMETERS
 from ..._modules.survey import Survey
 from ..._modules.unsupported import PART, refuse_unsupported
 from .analysis import Analysis, Candidate, analyse
+from .comparing import require_equal
 from .cutting import cut, zeroed
-from .fitting import Fitter, Misfit, require_equal
+from .fitting import Fitter, Misfit
 from .labels import Array
+
+_AS_WIDE_AS_ITS_INPUT = (
+    "an nn.MultiheadAttention is as wide as its input and output, so its heads go only with those "
+    "channels"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +92,7 @@ def groups(
 
     Pass the result to `masks` as its `pattern=`, and then to `shrink`. Each group has been cut
     once on trial, and compared with the masked model in both modes. What cannot be cut is frozen.
+    If the example fails in training mode, eval mode alone is used, with a warning.
 
     Args:
         module: The program, with real tensors. It is not changed.
@@ -111,15 +118,19 @@ def groups(
     analysis = analyse(module, example, exact, _excluded(survey, exclude))
     found = []
     for candidate in [each for each in analysis.candidates if not each.reason]:
-        group = _group(survey, analysis, candidate, multiple_of)
+        multiple = math.lcm(multiple_of, candidate.multiple_of)
+        group = _group(survey, analysis, candidate, multiple)
         if group.size > group.step:
             found.append(group)
         else:
-            candidate.reason = f"no smaller width is a multiple of {multiple_of}"
+            candidate.reason = f"no smaller width is a multiple of {multiple}"
     hopeless: set[Any] = set()
     for is_exact in (True, False):
         _rehearse(module, analysis, [g for g in found if g.is_exact == is_exact], hopeless)
-    frozen = {each.name: each.reason for each in analysis.candidates if each.reason}
+    frozen = {}
+    for each in [each for each in analysis.candidates if each.reason]:
+        frozen[each.name] = each.reason
+        frozen |= dict.fromkeys(each.attentions, f"{_AS_WIDE_AS_ITS_INPUT}, and {each.reason}")
     return Groups(analysis, [group for group in found if not group._found.reason], frozen)
 
 
@@ -184,7 +195,7 @@ def _rehearse(
         fitter = Fitter(cut(module, analysis, removed), analysis, removed)
         fitter.fit(hopeless)
         if tried[0].is_exact:
-            require_equal(fitter.outputs, zeroed(module, analysis, removed), analysis.example)
+            require_equal(fitter.outputs, zeroed(module, analysis, removed), analysis)
     except Misfit as misfit:
         if len(tried) == 1:
             tried[0]._found.reason = str(misfit)

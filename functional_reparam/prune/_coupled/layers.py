@@ -49,6 +49,21 @@ def _matmul(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -
     operands = [(left, _letters(left, "ri")), (right, _letters(right, "io"))]
     operands += [(x, _letters(x, "ro")) for x in added]
     _product(t, operands, _letters(outputs[0], "ro"), outputs[0])
+    # transformers multiplies experts like this for few tokens, and with `grouped_mm` for many.
+    t.aligned += [a for x in (left, right) if x.ndim == 3 and x in t.weights for a in t.of(x)]
+
+
+@rule("_grouped_mm grouped_mm_fallback")
+def _grouped_product(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
+    """Each run of rows meets its own matrix of a stack, so all experts lose the same channels."""
+    x, stack, *_ = arguments.values()
+    if (x.ndim, stack.ndim) != (2, 3) or stack not in t.weights:
+        return unknown(t, func, arguments, outputs)
+    t.fix(t.of(stack), [0], "picks among them")
+    inputs, made = t.couple(t.vector(x, 1, alone=True), t.vector(stack, 1)), t.vector(stack, 2)
+    t.produced.append(made)
+    t.aligned += [inputs, made]
+    t.give_vector(outputs[0], made, 1)
 
 
 @rule("einsum")
@@ -94,6 +109,31 @@ def _in_groups(t: Tracer, count: int, *vectors: Array) -> None:
     t.couple(firsts, *[vector.reshape(count, -1) for vector in vectors])
     if count == 1:
         t.classes.freeze(firsts, t.reason("mixes them"))
+
+
+@rule("multi_head_attention_forward")
+def _torch_attention(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
+    """torch has one width for input, heads and output, so each head goes with a part of each."""
+    count, width = arguments["num_heads"], arguments["embed_dim_to_check"]
+    names = ["in_proj_weight"] * 3
+    if arguments.get("use_separate_proj_weight"):
+        names = ["q_proj_weight", "k_proj_weight", "v_proj_weight"]
+    weights, last = [arguments[name] for name in names], arguments["out_proj_weight"]
+    if any(weight not in t.weights for weight in (*weights, last)) or len(last) != width:
+        return unknown(t, func, arguments, outputs)
+    for name, weight in zip(("query", "key", "value"), weights, strict=True):
+        t.couple(t.vector(arguments[name], -1, alone=True), t.vector(weight, 1))
+    biases = [arguments.get(name) for name in ("in_proj_bias", "out_proj_bias", "bias_k", "bias_v")]
+    vectors = [t.vector(weight, 0) for weight in (*weights, last)]
+    vectors += [t.vector(x, -1) for x in (weights[0], last, *biases) if x is not None]
+    channels = vectors[0][:width]
+    t.couple(channels, *[vector.reshape(-1, width) for vector in vectors])
+    _in_groups(t, count, channels)
+    t.produced.append(channels)
+    t.heads.append(channels)
+    t.give_vector(outputs[0], channels, -1)
+    if len(outputs) > 1 and not arguments.get("average_attn_weights", True):
+        t.give_vector(outputs[1], channels[:: width // count], -3)
 
 
 @rule("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")

@@ -25,8 +25,13 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def name_of(func: Any) -> str:
+    """Return the name of an operator or a function. One that works in place has the same."""
+    return re.sub("(?<!_)_$", "", getattr(func, "overloadpacket", func).__name__)
+
+
 def rule_for(func: Any) -> Rule:
-    name = func.overloadpacket.__name__.removesuffix("_")
+    name = name_of(func)
     if name in RULES and not (name in ("max", "min") and torch.Tag.pointwise in func.tags):
         return RULES[name]
     if re.search(r"(pool|upsample_.*|_pad)\dd", name):
@@ -43,6 +48,12 @@ def unknown(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -
         t.fix(t.of(tensor), range(tensor.ndim), "is an operator that is not understood")
     for output in outputs:
         t.give(output, [])
+
+
+@rule("tolist numpy __array__ __dlpack__")
+def _exit(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
+    for array in t.of(_first(arguments)):
+        t.classes.freeze(array, t.reason("hands them to code outside torch"))
 
 
 @rule("zeros ones full empty new_zeros new_ones new_full new_empty")
@@ -76,11 +87,8 @@ def _entrywise(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]
     if all(tensor in t.weights or not tensor.ndim for tensor in tensors):
         t.weights[outputs[0]] = True
     is_square = t.place[1] == "mul" and len(tensors) == 2 and tensors[0] is tensors[1]
-    if (
-        is_square
-        or t.place[1] == "square"
-        or (len(tensors) == 1 and arguments.get("exponent") == 2)
-    ):
+    exponent = arguments.get("exponent")
+    if is_square or t.place[1] == "square" or (not isinstance(exponent, Tensor) and exponent == 2):
         t.squares[outputs[0]] = True
 
 
@@ -141,6 +149,19 @@ def _apart(t: Tracer, labels: Labels) -> Labels:
         taken = set().union(*map(dims_of, kept))
         kept += t.fix([array], taken, "merges them with another dimension")
     return kept
+
+
+@rule("index_add index_copy")
+def _put_rows(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
+    """As experts put their tokens back. The indexed dimension is fixed, and the others meet."""
+    target, source, ndim = _first(arguments), arguments["source"], outputs[0].ndim
+    if source.ndim != ndim or not ndim:
+        return unknown(t, func, arguments, outputs)
+    dim = arguments["dim"] % ndim
+    places = [ndim if each == dim else each for each in range(ndim)]
+    labels = t.align([(target, range(ndim)), (source, places)], ndim + 1)
+    labels = t.fix(labels, {dim, ndim}, "picks among them")
+    t.give(outputs[0], [array.reshape(array.shape[:ndim]) for array in labels])
 
 
 @rule("cat concat concatenate stack")

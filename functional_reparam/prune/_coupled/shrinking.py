@@ -1,22 +1,21 @@
 """From masked units to an ordinary smaller module, and back from its state dict."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from ..._base.dicts import Originals, Transforms
-from ..._base.errors import describe, listing
-from ..._modules.survey import Survey
+from ..._base.errors import describe
 from ..._originals.materialize import materialize
 from .._targets import Targets
 from .analysis import Analysis, analyse
+from .comparing import require_equal
 from .cutting import cut
-from .fitting import Fitter, Misfit, require_equal
+from .describing import update_config
+from .fitting import Fitter, Misfit
 from .groups import Groups, plain_survey
 from .labels import Array
 from .masking import members_of, per_unit
@@ -32,7 +31,8 @@ def shrink(
     """Return an ordinary module without the units that are masked in all their tensors.
 
     Other links are folded in, as by `fr.materialize`. The result is run on the groups' example in
-    both modes, and must give what the masked model gives, unless a group is inexact.
+    the modes that were traced, and must give what the masked model gives, unless a group is
+    inexact.
 
     Args:
         module: The program.
@@ -40,7 +40,7 @@ def shrink(
         transforms: Its transforms.
         groups: What `groups` returned for the module.
         config: For a transformers model: the entries of its config that change, as a dict, or a
-            whole new config. A config that does not describe the result draws a warning.
+            whole new config. If `from_pretrained` would not give this very model, it warns.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -72,7 +72,7 @@ def shrink(
         removed[group._found.units[goes.numpy()]] = True
         is_exact &= group.is_exact or not goes.any()
     small = _smaller(masked, analysis, removed, is_exact)
-    _describe(small, masked, config)
+    update_config(small, masked, config, analysis)
     return small
 
 
@@ -82,13 +82,15 @@ def _smaller(module: nn.Module, analysis: Analysis, removed: Array, compare: boo
         fitter = Fitter(small, analysis, removed)
         fitter.fit(set())
         if compare:
-            require_equal(fitter.outputs, module, analysis.example)
+            require_equal(fitter.outputs, module, analysis)
     except Misfit as misfit:
         raise ValueError(
             f"These units cannot be cut out: {misfit}. Leave the tensors concerned out, with "
             "fr.prune.groups(exclude=...)."
         ) from None
     fitter.tidy()
+    for name, parameter in small.named_parameters():
+        parameter.data = parameter.data.to(module.get_parameter(name).dtype)
     return small
 
 
@@ -142,57 +144,3 @@ def _removed_for(analysis: Analysis, tensors: Mapping[str, Tensor]) -> Array:
             removed[unit] = True
             excess.update({place: excess[place] - width for place, width in places[unit]})
     return removed
-
-
-def _describe(small: Any, masked: nn.Module, config: Any) -> None:
-    """Update a transformers model's config, and warn unless it builds this very model."""
-    if not hasattr(small, "save_pretrained") or not hasattr(small, "config"):
-        if config is not None:
-            raise ValueError(
-                f"config= is for transformers' models, and {type(small).__name__} is none."
-            )
-        return
-    if config is not None and not isinstance(config, Mapping):
-        if type(config) is not type(small.config):
-            raise TypeError(
-                f"config must be a dict or a {type(small.config).__name__}, not {describe(config)}."
-            )
-        config = {k: v for k, v in vars(copy.deepcopy(config)).items() if k[0] != "_"}
-    for name, value in (config or {}).items():
-        if not hasattr(small.config, name):
-            raise ValueError(
-                f"config names {name!r}, which {type(small.config).__name__} does not have."
-            )
-        setattr(small.config, name, value)
-    before, after = _epsilons(masked), _epsilons(small)
-    changed = {before[key]: value for key, value in after.items() if value != before[key]}
-    for name, value in vars(small.config).items():
-        if "eps" in name and isinstance(value, float):
-            setattr(small.config, name, changed.get(value, value))
-    try:
-        with torch.device("meta"):
-            rebuilt = type(small)(copy.deepcopy(small.config))
-        ours, theirs = (
-            {name: slot.tensor.shape for name, slot in Survey(each).aliases.items()}
-            | _epsilons(each)
-            for each in (small, rebuilt)
-        )
-        problem = listing([name for name in theirs if ours.get(name) != theirs[name]])
-    except Exception as error:
-        problem = f"its constructor ({error})"
-    if problem:
-        warnings.warn(
-            f"The config no longer describes the model, in {problem}, so from_pretrained cannot "
-            "load it. Pass the new sizes as config=, if all layers have the same. Otherwise "
-            "reload it with fr.prune.resize.",
-            stacklevel=3,
-        )
-
-
-def _epsilons(model: nn.Module) -> dict[str, Any]:
-    return {
-        f"{path}.{name}": value
-        for path, module in model.named_modules()
-        for name, value in vars(module).items()
-        if "eps" in name and type(value) is float
-    }

@@ -22,6 +22,8 @@ class Tracer:
         inexact: The labels across which a LayerNorm runs.
         scaled: For each module that is a root mean square norm, the labels of that dimension.
         grids: The arrays that vary along several dimensions, of which only one may shrink.
+        aligned: The labels of the rows and columns of stacks of matrices.
+        heads: The labels of the queries of each `nn.MultiheadAttention`.
         place: The module and the operator that are running.
     """
 
@@ -33,6 +35,8 @@ class Tracer:
     inexact: Labels = field(default_factory=list)
     scaled: dict[str, Array] = field(default_factory=dict)
     grids: Labels = field(default_factory=list)
+    aligned: Labels = field(default_factory=list)
+    heads: Labels = field(default_factory=list)
     place: tuple[str, str] = ("", "")
     labels: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     weights: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)

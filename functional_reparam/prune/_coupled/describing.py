@@ -1,0 +1,104 @@
+"""Updating a transformers model's config after a cut, and trying what it would load as."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..._base.errors import describe, listing
+from .analysis import Analysis
+from .comparing import distance, outputs_of
+
+# The share of its output by which a loaded model may differ, as it does if one entry of the config
+# sets the `eps` of norms that were cut and of norms that were not.
+_TOLERANCE = 1e-4
+
+
+def update_config(small: Any, masked: Any, config: Any, analysis: Analysis) -> None:
+    """Write `config` into the smaller model's, and warn unless that loads as this very model."""
+    if not hasattr(small, "save_pretrained") or not hasattr(small, "config"):
+        if config is not None:
+            raise ValueError(
+                f"config= is for transformers' models, and {type(small).__name__} is none."
+            )
+        return
+    entries, expected = _entries(small.config, config), outputs_of(small, analysis)
+    for name, value in entries.items():
+        setattr(small.config, name, value)
+    _update_epsilons(small, masked)
+    problem = _loading_problem(small, expected, analysis)
+    for old, new in zip(masked.modules(), small.modules(), strict=True):
+        if not problem and vars(old).get("config") is masked.config:
+            new.config = small.config  # Fitting may have given this layer a copy.
+    if change := _difference(small, expected, analysis):
+        raise ValueError(
+            f"The model reads its config as it runs, and with the new entries it {change}. Correct "
+            "config=, or leave it out and reload the model with fr.prune.resize."
+        )
+    if problem:
+        warnings.warn(
+            f"The config no longer describes the model: {problem}. Pass the new sizes as config=, "
+            "if all layers have the same. Otherwise reload it with fr.prune.resize.",
+            stacklevel=3,
+        )
+
+
+def _entries(own: Any, config: Any) -> Mapping[str, Any]:
+    if config is not None and not isinstance(config, Mapping):
+        if type(config) is not type(own):
+            raise TypeError(
+                f"config must be a dict or a {type(own).__name__}, not {describe(config)}."
+            )
+        config = {k: v for k, v in vars(copy.deepcopy(config)).items() if k[0] != "_"}
+    for name in config or {}:
+        if not hasattr(own, name):
+            raise ValueError(f"config names {name!r}, which {type(own).__name__} does not have.")
+    return config or {}
+
+
+def _update_epsilons(small: Any, masked: nn.Module) -> None:
+    changed = {
+        vars(old)[name]: value
+        for old, new in zip(masked.modules(), small.modules(), strict=True)
+        for name, value in vars(new).items()
+        if "eps" in name and type(value) is float and value != vars(old)[name]
+    }
+    for name, value in vars(small.config).items():
+        if "eps" in name and isinstance(value, float):
+            setattr(small.config, name, changed.get(value, value))
+
+
+def _loading_problem(small: Any, expected: list[torch.Tensor], analysis: Analysis) -> str:
+    """Say what goes wrong when transformers builds the model anew and loads its weights."""
+    state = small.state_dict()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            with torch.device("meta"):
+                empty = type(small)(copy.deepcopy(small.config)).state_dict()
+            if names := [k for k in empty if k not in state or state[k].shape != empty[k].shape]:
+                return f"from_pretrained cannot load {listing(names)}"
+            loaded = type(small).from_pretrained(
+                None,
+                config=copy.deepcopy(small.config),
+                state_dict={key: value.clone() for key, value in state.items()},
+                dtype=small.dtype,
+            )
+    except Exception as error:
+        return f"from_pretrained cannot load it ({error})"
+    # A cast rounds the buffers that loading computes anew, such as rotary frequencies.
+    for name, buffer in loaded.to(small.device).named_buffers():
+        own = dict(small.get_submodule(name.rpartition(".")[0]).named_buffers(recurse=False))
+        buffer.data = buffer.to(own.get(name.rpartition(".")[2], buffer).dtype)
+    change = _difference(loaded, expected, analysis)
+    return change and f"what from_pretrained makes of it {change}"
+
+
+def _difference(model: nn.Module, expected: list[torch.Tensor], analysis: Analysis) -> str:
+    try:
+        error = distance(outputs_of(model, analysis), expected)
+    except Exception as failure:
+        return f"fails ({failure})"
+    return "" if error <= _TOLERANCE else f"is off by {error:.2g} of its output"

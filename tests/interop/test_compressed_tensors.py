@@ -116,6 +116,17 @@ def test_what_would_not_load_leaves_the_folder_as_it_was(tmp_path):
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+def test_a_headless_class_that_would_load_wrongly_draws_a_warning(tmp_path):
+    class Forgetful(hf.LlamaModel):
+        def tie_weights(self, **options):
+            self.norm.weight.data.zero_()
+
+    model = make("llama")
+    model.model.__class__ = Forgetful
+    with pytest.warns(UserWarning, match="only as LlamaForCausalLM.*'norm.weight'"):
+        exported(model, ONE, tmp_path)
+
+
 def test_an_earlier_model_goes_and_other_files_stay(tmp_path):
     model = make("llama")
     model.save_pretrained(tmp_path, max_shard_size="4KB")

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 import re
 import tempfile
@@ -51,22 +52,44 @@ def require_loadable(folder: Path, model: Any, grids: list[Packed], names: list[
     ways_out.append("fr.save keeps any model small, and fr.materialize gives an ordinary one.")
     refusal = f"Nothing was written, since transformers would not load this {type(model).__name__}"
     try:
-        with torch.random.fork_rng(devices=[]):
-            loaded = type(model).from_pretrained(folder)
-        if hasattr(loaded, "hf_quantizer"):  # It would unpack at its first call.
-            loaded.hf_quantizer.compressor.decompress_model(loaded)
+        wrong = _wrongly_loaded(folder, model, names)
     except (OSError, MemoryError):
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise ValueError(" ".join([f"{refusal}: {cause}.", *ways_out])) from error
-    wrong = [
-        name
-        for name in dict.fromkeys(names)
-        if not _agree(_tensor(model, name), _tensor(loaded, name))
-    ]
     if wrong:
         raise ValueError(" ".join([f"{refusal} with our values in {listing(wrong)}.", *ways_out]))
+    if wrong := _wrong_without_head(folder, model):
+        warnings.warn(
+            f"Load this folder only as {type(model).__name__}. As a "
+            f"{type(model.base_model).__name__}, transformers gives {listing(wrong)} other values.",
+            stacklevel=3,
+        )
+
+
+def _wrongly_loaded(folder: Path, model: Any, names: list[str]) -> list[str]:
+    """Load the folder as the model's class, and return the names whose values differ."""
+    with torch.random.fork_rng(devices=[]):
+        loaded = type(model).from_pretrained(folder)
+    if hasattr(loaded, "hf_quantizer"):  # It would unpack at its first call.
+        loaded.hf_quantizer.compressor.decompress_model(loaded)
+    return [n for n in dict.fromkeys(names) if not _agree(_tensor(model, n), _tensor(loaded, n))]
+
+
+def _wrong_without_head(folder: Path, model: Any) -> list[str]:
+    """Return the same for the headless class. If that raises, it misleads nobody."""
+    if model.base_model is model:
+        return []
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    try:
+        logger.setLevel(logging.ERROR)  # It would report the head as unexpected.
+        return _wrongly_loaded(folder, model.base_model, list(model.base_model.state_dict()))
+    except Exception:
+        return []
+    finally:
+        logger.setLevel(level)
 
 
 def _tensor(model: Any, name: str) -> Any:

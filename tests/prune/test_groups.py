@@ -347,7 +347,7 @@ def test_heads_that_the_forward_reads_from_the_config():
     model, x = shaken(of(hf.Phi3ForCausalLM, head_dim=6, **TEXT)), ids(3)
     config, names = copy.deepcopy(model.config), fr.select(model, "*.qkv_proj.weight")
     three, groups = pruned(model, ids(2), dict(zip(names, [0.25, 0.5], strict=True)))
-    with pytest.warns(UserWarning, match="cannot load"):
+    with pytest.warns(UserWarning, match="cannot load"), pytest.warns(match="now copies"):
         small = prune.shrink(*three, groups)
     assert [layer.self_attn.o_proj.in_features for layer in small.model.layers] == [18, 12]
     assert_close(run(small, x), run(fr.materialize(*three), x))
@@ -355,7 +355,9 @@ def test_heads_that_the_forward_reads_from_the_config():
     three, groups = pruned(model, ids(2), dict.fromkeys(names, 0.5))
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     small = loadable(three, groups, heads)
-    assert small.model.layers[1].self_attn.config is small.config
+    for each in (small, prune.resize(model, small.state_dict(), ids(2))):
+        assert each.model.layers[1].self_attn.config is each.config
+        assert each.config.num_attention_heads == 2
     assert model.config == config
     with pytest.raises(ValueError, match="reads its config as it runs"):
         prune.shrink(*pruned(model, ids(2), 0.0)[0], groups, config=heads)

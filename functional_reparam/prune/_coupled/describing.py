@@ -30,9 +30,6 @@ def update_config(small: Any, masked: Any, config: Any, analysis: Analysis) -> N
         setattr(small.config, name, value)
     _update_epsilons(small, masked)
     problem = _loading_problem(small, expected, analysis)
-    for old, new in zip(masked.modules(), small.modules(), strict=True):
-        if not problem and vars(old).get("config") is masked.config:
-            new.config = small.config  # Fitting may have given this layer a copy.
     if change := _difference(small, expected, analysis):
         raise ValueError(
             f"The model reads its config as it runs, and with the new entries it {change}. Correct "

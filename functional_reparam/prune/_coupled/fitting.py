@@ -5,7 +5,7 @@ its module. A stale one need not raise, so each operator's shapes are compared w
 labels predict. At the first that differs, choices for the running modules are tried until the call
 gets further. A choice holds for all modules whose paths differ only in their numbers.
 A size may also lie in an object that the module holds, as `config.num_heads` does. Other modules
-may share that object and need another size, so the module gets a copy.
+may share that object and need another size, so the module first gets a copy.
 """
 
 import copy
@@ -147,6 +147,31 @@ class Fitter:
             else:
                 hopeless.add(problem)
                 raise misfit
+
+    def share(self) -> list[str]:
+        """Write the copies' sizes into the objects that they copy, if that suits all modules.
+
+        Return the names of the copies that must stay.
+        """
+        held = {name.partition(".")[0] for _, name in self.chosen if "." in name}
+        copies = {
+            (path, name): vars(module)[name]
+            for path, module in self.modules.items()
+            for name in sorted(held & self.old[path].keys())
+            if vars(module)[name] is not self.old[path][name]
+        }
+        before = {(path, name): dict(vars(self.old[path][name])) for path, name in copies}
+        for (path, name), own in copies.items():
+            changes = {k: v for k, v in vars(own).items() if v is not before[path, name][k]}
+            vars(self.old[path][name]).update(changes)
+            vars(self.modules[path])[name] = self.old[path][name]
+        if not copies or self._misfit() is None:
+            return []
+        for (path, name), own in copies.items():
+            vars(self.old[path][name]).update(before[path, name])
+            vars(self.modules[path])[name] = own
+        self.fit(set())
+        return [f"{path}.{name}".removeprefix(".") for path, name in copies]
 
     def tidy(self) -> None:
         """Also update the sizes that no forward reads, where there is no doubt about them."""

@@ -1,6 +1,7 @@
 """From masked units to an ordinary smaller module, and back from its state dict."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ..._base.dicts import Originals, Transforms
-from ..._base.errors import describe
+from ..._base.errors import describe, listing
 from ..._originals.materialize import materialize
 from .._targets import Targets
 from .analysis import Analysis, analyse
@@ -81,6 +82,7 @@ def _smaller(module: nn.Module, analysis: Analysis, removed: Array, compare: boo
     try:
         fitter = Fitter(small, analysis, removed)
         fitter.fit(set())
+        copies = fitter.share()
         if compare:
             require_equal(fitter.outputs, module, analysis)
     except Misfit as misfit:
@@ -88,6 +90,12 @@ def _smaller(module: nn.Module, analysis: Analysis, removed: Array, compare: boo
             f"These units cannot be cut out: {misfit}. Leave the tensors concerned out, with "
             "fr.prune.groups(exclude=...)."
         ) from None
+    if copies:
+        warnings.warn(
+            f"{listing(copies)} are now copies, since their layers need different sizes in them. A "
+            "later change of the shared one, such as set_attn_implementation, does not reach them.",
+            stacklevel=3,
+        )
     fitter.tidy()
     for name, parameter in small.named_parameters():
         parameter.data = parameter.data.to(module.get_parameter(name).dtype)

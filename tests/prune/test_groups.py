@@ -134,6 +134,7 @@ class Slotted:
     [
         lambda x: types.SimpleNamespace(inner=[Slotted(x)]),
         lambda x: collections.deque([x]),
+        lambda x: nn.BCELoss(weight=x),
         lambda x: lambda: x,
         lambda x: (row for row in [x]),
         lambda x: torch.distributions.Normal(x, 1.0),
@@ -141,7 +142,7 @@ class Slotted:
         lambda x: x.numpy(),
         lambda x: np.asarray(x),
     ],
-    ids=["objects", "deque", "closure", "generator", "distribution", "list", "numpy", "array"],
+    ids=["objects", "deque", "module", "closure", "generator", "distribution", "list", "numpy", "array"],
 )
 def test_an_output_keeps_its_width_in_any_container(wrap, exact):
     class Detector(nn.Module):

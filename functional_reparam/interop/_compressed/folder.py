@@ -56,7 +56,7 @@ def require_loadable(folder: Path, model: Any, grids: list[Packed], names: list[
     except (OSError, MemoryError):
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = str(error).strip().partition("\n")[0].rstrip(".!")
         raise ValueError(" ".join([f"{refusal}: {cause}.", *ways_out])) from error
     if wrong:
         raise ValueError(" ".join([f"{refusal} with our values in {listing(wrong)}.", *ways_out]))

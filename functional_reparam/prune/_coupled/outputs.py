@@ -9,16 +9,18 @@ import numpy as np
 from torch import Tensor, nn
 
 
-def tensors_reached(output: object) -> list[Tensor]:
+def tensors_reached(output: object, model: list[nn.Module]) -> list[Tensor]:
     """Return each tensor that can be reached from a value, through any container or attribute.
 
-    transformers' caches are left out. They only go back into the model, and shrink with its heads.
+    The model's own modules are left out. So are transformers' caches, which only go back into the
+    model, and shrink with its heads.
     """
     cache = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-    found, seen, pending = [], {}, [output]
+    seen: dict[int, object] = {id(module): module for module in model}
+    found, pending = [], [output]
     while pending:
         value = pending.pop()
-        if id(value) not in seen and not isinstance(value, (type, ModuleType, nn.Module, cache)):
+        if id(value) not in seen and not isinstance(value, (type, ModuleType, cache)):
             seen[id(value)] = value
             found += [value] if isinstance(value, Tensor) else []
             pending += _held_by(value)

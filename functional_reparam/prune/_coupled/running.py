@@ -63,16 +63,10 @@ class Run(private.DispatchMode):  # type: ignore[misc]
             twin.register_forward_hook(self._leave)
         plain: Any = dict(example) if hasattr(example, "keys") else example
         batch = optree.tree_map(_copied, plain)
-        with contextlib.ExitStack() as scope:
-            for each in (
-                _seeded(),
-                torch.compiler.set_stance("force_eager"),
-                torch.inference_mode(),
-            ):
-                scope.enter_context(each)
-            with _Functions(self), self:
-                output = call(twins[0], batch)
-        return tensors_reached(output)
+        eagerly = torch.compiler.set_stance("force_eager")
+        with eagerly, _seeded(), torch.inference_mode(), _Functions(self), self:
+            output = call(twins[0], batch)
+        return tensors_reached(output, twins)
 
     def show(self, func: Any, arguments: dict[str, Any], result: Any) -> None:
         """Pass one operator to `look`."""

@@ -142,7 +142,17 @@ class Slotted:
         lambda x: x.numpy(),
         lambda x: np.asarray(x),
     ],
-    ids=["objects", "deque", "module", "closure", "generator", "distribution", "list", "numpy", "array"],
+    ids=[
+        "objects",
+        "deque",
+        "module",
+        "closure",
+        "generator",
+        "distribution",
+        "list",
+        "numpy",
+        "array",
+    ],
 )
 def test_an_output_keeps_its_width_in_any_container(wrap, exact):
     class Detector(nn.Module):

@@ -230,6 +230,9 @@ class Transform:
             a chain, the weight is built only for code that reads it.
         linear: The same for linear layers alone, with `x` built: `linear(self, x, own, ctx, input,
             bias)`.
+        forward_many: A class may define `forward_many(self, xs, owns)`, which returns `forward` of
+            each pair or None to decline. It serves many small weights of any shapes with this one
+            link, in eager autograd, and may depend on nothing in their contexts.
         traits: A class may state an `fr.Traits`, as an attribute or a property.
 
     A transform that derives its weight around a base may also define `recenter(self, x, own, ctx)`,
@@ -257,6 +260,7 @@ class Transform:
     stackable: ClassVar[bool] = False
     on_input: ClassVar[Callable[..., Tensor] | None] = None
     linear: ClassVar[Callable[..., Tensor] | None] = None
+    forward_many: ClassVar[Callable[..., Sequence[Tensor] | None] | None] = None
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         """Declare the tensors that this link owns. Refuse here a shape that makes no sense."""
@@ -299,7 +303,7 @@ class Transform:
         if "forward" in defined or "step" in defined:
             # The parent's fast paths compute the parent's weight.
             cls.stackable = defined.get("stackable", False)
-            cls.linear = defined.get("linear")
+            cls.linear, cls.forward_many = defined.get("linear"), defined.get("forward_many")
         if "forward" in defined or "step" in defined or "linear" in defined:
             cls.on_input = defined.get("on_input")
         if "__repr__" not in defined:

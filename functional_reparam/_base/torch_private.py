@@ -21,6 +21,7 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 _FRAME_CALLBACK = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _VERSION = attrgetter("_version")
 BEFORE_2_13 = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13)  # Not so 2.13.0a0.
@@ -38,7 +39,8 @@ BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 # What a bare module holds, so that a copy can tell torch's bookkeeping from the user's attributes.
 BOOKKEEPING = frozenset(vars(nn.Module()))
 HOOKS = tuple(key for key, value in vars(nn.Module()).items() if type(value) is OrderedDict)
-HOOKS_OF = itemgetter(*HOOKS)
+# The others only hold flags for these.
+HOOKS_OF = itemgetter(*[key for key in HOOKS if key.endswith("hooks")])
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # As Parameter has.
 # An RNN caches its weights in the first two; the third names them.
 RNN_WEIGHTS = "_flat_weights"
@@ -65,6 +67,9 @@ MASK_IS_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 WEIGHT_NORM = torch._weight_norm_interface
 TORCH_WEIGHT_NORM = torch._weight_norm  # What torch's own weight_norm calls.
 WEIGHT_NORM_BACKWARD = torch.ops.aten._weight_norm_interface_backward.default
+# One call for a list of small tensors, where a loop in Python would cost more than the work.
+MULTIPLY_EACH = torch._foreach_mul
+JOIN, SPLIT_LIKE = torch._utils._flatten_dense_tensors, torch._utils._unflatten_dense_tensors
 # The part of a convolution's forward that takes the weight as an argument.
 CONVOLVE = "_conv_forward"
 # The documented way to see each operator that runs, which has no public import path.
@@ -242,6 +247,22 @@ def function_modes() -> list[Any]:
 def without_modes() -> AbstractContextManager[Any]:
     """Hide bookkeeping from every `__torch_function__`."""
     return torch._C.DisableTorchFunction()
+
+
+def unseen(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Run bookkeeping without the modes that are on, which would be told of each shape it reads."""
+    if torch.compiler.is_compiling() or not torch._C._is_torch_function_mode_enabled():
+        return function(*args)
+    guard = without_modes()
+    # The second exit covers an interrupt that lands just before the first.
+    try:
+        try:
+            guard.__enter__()
+            return function(*args)
+        finally:
+            guard.__exit__(None, None, None)
+    finally:
+        guard.__exit__(None, None, None)
 
 
 def in_forward_mode() -> bool:

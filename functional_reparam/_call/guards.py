@@ -22,7 +22,7 @@ class Guard:
         self.is_eager = not torch.compiler.is_compiling()
         if self.is_eager:
             self.versions, self.first_node = (
-                private.versions(tensors.values()),
+                private.unseen(private.versions, tensors.values()),
                 private.next_node_number(),
             )
 
@@ -51,7 +51,7 @@ def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
 
 def refuse_written(tensors: Tensors, versions: list[int]) -> None:
     """Report originals that the call wrote in a way that `find_writes` did not foresee."""
-    now = private.versions(tensors.values())
+    now = private.unseen(private.versions, tensors.values())
     if now != versions:
         keys = [key for key, old, new in zip(tensors, versions, now, strict=True) if old != new]
         raise RuntimeError(

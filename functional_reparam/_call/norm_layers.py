@@ -30,12 +30,9 @@ def watch(layer: nn.Module, path: str, written: set[str], shared: Container[str]
     """
     state = layer.__dict__
     is_cumulative = isinstance(layer, private.BATCH_NORM) and layer.momentum is None
-    hooks = {
-        private.FORWARD_PRE_HOOKS: functools.partial(_before, path, written, shared, is_cumulative),
-        private.FORWARD_PRE_HOOKS_WITH_KWARGS: True,
-    }
-    for kind, hook in hooks.items():
-        state[kind][_HOOK_ID] = hook
+    hook = functools.partial(_before, path, written, shared, is_cumulative)
+    state[private.FORWARD_PRE_HOOKS][_HOOK_ID] = hook
+    state[private.FORWARD_PRE_HOOKS_WITH_KWARGS][_HOOK_ID] = True
 
 
 def _before(

@@ -16,3 +16,4 @@ class Options:
     strict: bool = True
     rows: torch.Tensor | None = None
     lazy: bool = False
+    remat: tuple[str, ...] = ()

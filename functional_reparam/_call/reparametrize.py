@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .._base.dicts import Originals, Transforms, flatten
 from .._base.errors import describe, require_flag, require_generator, suggest
+from .._base.globs import Patterns, as_patterns
 from .._base.protocol import Tensors
-from .._base.torch_private import BEFORE_2_13, break_graph, in_backward, never_traced
+from .._base.torch_private import BEFORE_2_13, break_graph, in_backward, never_traced, unseen
 from .._base.tree import clone
 from .._modules.survey import Survey
 from .._replica.replica import copy_module
@@ -18,6 +19,7 @@ from .._weights.deferred.rows import check_members
 from .._weights.plan import Plan
 from .._weights.plan_cache import cached_plan, surely_fits
 from .options import Options
+from .remat import named_blocks
 from .run import find_method, run
 
 _TOO_OLD_TO_TRACE = (
@@ -37,6 +39,7 @@ def reparametrize(
     strict: bool = True,
     rows: Tensor | None = None,
     lazy: bool = False,
+    remat: Patterns = (),
 ) -> "Reparametrized":
     """Return a callable that runs `module` on the weights derived from `originals`.
 
@@ -60,6 +63,8 @@ def reparametrize(
         lazy: Derive each weight when its layer runs, drop it afterwards, and derive it again in
             backward. It saves memory and costs time. Random, stateful and recurrent weights are
             derived first as usual, and so are all under `torch.func` and `torch.compile`.
+        remat: Globs of submodules that keep only their inputs for backward, and there derive their
+            weights and run again, as under `fr.func.remat`. `torch.compile` ignores it.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
@@ -71,8 +76,13 @@ def reparametrize(
         >>> list(updates)
         ['0.weight_u', '0.weight_v', '1.running_mean', '1.running_var', '1.num_batches_tracked']
     """
-    options = Options(method, training, generator, return_updates, strict, rows, lazy)
-    if rows is not None or not surely_fits(module, transforms, flatten(originals)):
+    blocks = as_patterns(remat, "remat") if remat else ()
+    options = Options(method, training, generator, return_updates, strict, rows, lazy, blocks)
+    if (
+        rows is not None
+        or blocks
+        or not unseen(surely_fits, module, transforms, flatten(originals))
+    ):
         _bind(module, originals, transforms, options)
     if method is not None and not callable(find_method(module, str(method))):
         hint = suggest(str(method), dir(module))
@@ -89,6 +99,8 @@ def _bind(
 ) -> tuple[Plan, Tensors]:
     tensors = flatten(originals)
     plan = cached_plan(module, transforms, tensors)
+    if options.remat and not torch.compiler.is_compiling():
+        plan.survey.fact(named_blocks, options.remat)
     if options.rows is not None:
         return plan, check_members(plan, tensors, options.strict, options.rows)
     return plan, plan.check(tensors, options.strict)
@@ -108,7 +120,7 @@ class Reparametrized:
         if BEFORE_2_13 and torch.compiler.is_dynamo_compiling():
             break_graph(_TOO_OLD_TO_TRACE)
             return never_traced(Reparametrized.__call__)(self, *args, **kwargs)
-        plan, tensors = _bind(self.module, self.originals, self.transforms, self._options)
+        plan, tensors = unseen(_bind, self.module, self.originals, self.transforms, self._options)
         if not torch.compiler.is_compiling():
             self._refuse_stale_recomputation(tensors)
         output, updates = run(plan, tensors, self._options, args, kwargs)

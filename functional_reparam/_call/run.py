@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import torch
 from torch import nn
 from torch.func import functional_call
 
@@ -11,8 +12,9 @@ from .._replica.replica import Replica
 from .._weights.plan import Plan
 from .guards import Guard
 from .options import Options
+from .remat import checkpointing, named_blocks, recompute_blocks
 from .state import CallState
-from .transformed import call_transformed, without_checkpoints
+from .transformed import call_transformed
 from .trial import on_trial
 from .weights import CallWeights
 from .writes import find_writes
@@ -25,11 +27,15 @@ def run(
     arguments = args, kwargs
     guard = Guard(plan.survey, tensors, arguments)
     writes = find_writes(plan.survey, options.method, plan.chains)
-    weights = CallWeights(plan, tensors, options, writes.parameters, arguments)
+    is_eager = not torch.compiler.is_compiling()
+    named = plan.survey.fact(named_blocks, options.remat) if options.remat and is_eager else []
+    blocks = [plan.survey.modules[i] for i in named] + checkpointing(plan.survey.modules * is_eager)
+    weights = CallWeights(plan, tensors, options, writes.parameters, blocks, arguments)
     state = CallState(weights, writes, arguments)
 
     replica = Replica(plan.survey, weights.seated() | state.copies, options.training)
     weights.prepare(replica.modules)
+    recompute_blocks(replica.modules, named)
     state.watch(replica.modules)
 
     def forward() -> Any:
@@ -56,7 +62,6 @@ def _forward(
         target, prefix = _Method(target, method), "module."
         tensors = {prefix + path: tensor for path, tensor in tensors.items()}
     call = functools.partial(functional_call, target, tensors, tie_weights=False)
-    without_checkpoints(twins)
     output = call_transformed(twins, call, args, kwargs)
     state.carried = {path: tensors.get(prefix + path) for path in state.carried}
     return output

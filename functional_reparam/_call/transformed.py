@@ -88,11 +88,3 @@ def _way_out(error: RuntimeError) -> str | None:
     if any(frame.filename == checkpoint.__file__ for frame in frames):
         cause = "uses activation checkpointing"
     return _USE_EAGER.format(cause) if stack else None
-
-
-def without_checkpoints(twins: list[Any]) -> None:
-    """Under `torch.func`, turn off the checkpoints that have transformers' switch."""
-    if private.in_torch_func():
-        for twin in twins:
-            if twin.__dict__.get("gradient_checkpointing") is True:
-                twin.__dict__["gradient_checkpointing"] = False

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base import torch_private as private
 from .._base.protocol import Tensors
@@ -26,6 +26,7 @@ class CallWeights(Derivation):
         tensors: All originals.
         options: The callable's options.
         written: The tensors that the forward may write, which must be built.
+        blocks: The submodules that are recomputed, and so derive their weights themselves.
         arguments: Those of the call.
     """
 
@@ -35,16 +36,18 @@ class CallWeights(Derivation):
         tensors: Tensors,
         options: Options,
         written: Collection[str],
+        blocks: list[nn.Module],
         arguments: object,
     ) -> None:
         super().__init__(plan, tensors, options.training, options.generator)
         eager = not torch.compiler.is_compiling()
         self._is_lazy = options.lazy and eager and not private.in_torch_func()
         self._deferred: list[Deferred] = []
+        self._inside = {plan.survey.index_of[id(m)] for block in blocks for m in block.modules()}
         self._rows = None
         if options.rows is not None:
             self._rows = Rows(options.rows, arguments if options.method is None else None)
-        if eager and plan.stacks and not options.lazy and private.is_eager_autograd():
+        if eager and plan.stacks and not (options.lazy or blocks) and private.is_eager_autograd():
             self._derive_stacks(written)
         if eager and options.generator is not None:  # For a checkpoint around the whole call.
             replaying(options.generator, [], self._derive_rest, written)
@@ -67,7 +70,7 @@ class CallWeights(Derivation):
             if name not in self.values:
                 if self._rows is not None:
                     self._rows.require_adapters_last(self.plan, weight.chain, weight.start)
-                value = self.derive(weight, self._is_lazy)
+                value = self.derive(weight, self._is_lazy or self.plan.owners[name] in self._inside)
                 if self._rows is not None:
                     self._rows.attach(weight.chain, value)
                 if isinstance(value, Deferred):
@@ -130,8 +133,8 @@ class _ActingForward:
         return lambda layer, *args, **kwargs: self(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        is_replaced = dict.get(self.parameters, "weight") is not self.seated  # As by a hook.
-        weight = self.parameters["weight"] if is_replaced else self.weight
+        held: Any = dict.get(self.parameters, "weight")  # A hook may have replaced it.
+        weight = self.weight if held is self.seated else held
         return run_layer(weight, self.operation, self.parameters.get("bias"), *args, **kwargs)
 
 

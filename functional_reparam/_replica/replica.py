@@ -8,18 +8,27 @@ and keeps its tensors for as long as autograd needs it.
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from itertools import repeat, starmap
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._base import torch_private as private
-from .._base.torch_private import BUFFERS, CHILDREN, HOOKS, NON_PERSISTENT, PARAMETERS
+from .._base.torch_private import (
+    BUFFERS,
+    CHILDREN,
+    FORWARD_HOOKS,
+    FORWARD_PRE_HOOKS,
+    HOOKS,
+    NON_PERSISTENT,
+    PARAMETERS,
+)
 from .._modules.survey import Survey
 from .collectors import Collectors
 from .rebinding import rebind
 from .rebinding_traced import rebind_traced
+
+_AFTER_BACKWARD, _BEFORE_BACKWARD = private.BACKWARD_HOOKS
 
 
 class Replica:
@@ -43,7 +52,7 @@ class Replica:
         lasting: bool = False,
     ) -> None:
         self._collectors: Collectors | None = None
-        self.modules = twins = _copies(survey, training)
+        self.modules = twins = _copies(survey, training, lasting)
         for name, index, kind, attribute in survey.fact(_seats):
             state = twins[index].__dict__
             (state[kind] if kind else state)[attribute] = tensors[name]
@@ -72,31 +81,45 @@ def _holding_references(survey: Survey) -> list[int]:
     return [i for i, m in layers if isinstance(m, nn.RNNBase) or private.is_compile_wrapper(m)]
 
 
-def _copies(survey: Survey, training: bool | None) -> list[Any]:
+def _copies(survey: Survey, training: bool | None, lasting: bool) -> list[Any]:
     """New module objects, linked as the old ones are. They still hold the old tensors."""
     twins: list[Any] = [object.__new__(type(module)) for module in survey.modules]
     index_of, is_traced = survey.index_of, torch.compiler.is_dynamo_compiling()
-    blanks = None if is_traced else starmap(OrderedDict, repeat(()))
+    # A dozen containers for each module would keep the garbage collector busy.
+    shared = None if is_traced or lasting else _shared_containers()
     for module, twin in zip(survey.modules, twins, strict=True):
         old = module.__dict__
-        if blanks is None:
+        if shared is None or any(private.HOOKS_OF(old)):
             state = twin.__dict__
             state.update(old)
-        else:  # A whole copy takes half the time.
-            object.__setattr__(twin, "__dict__", state := old.copy())
-        if blanks is None or any(private.HOOKS_OF(old)):
             state.update({key: old[key].copy() if old[key] else OrderedDict() for key in HOOKS})
         else:
-            state.update(zip(HOOKS, blanks))  # noqa: B905  # A keyword would double its cost.
+            object.__setattr__(twin, "__dict__", state := old | shared)
+            state[FORWARD_HOOKS], state[FORWARD_PRE_HOOKS] = OrderedDict(), OrderedDict()
+            state[_AFTER_BACKWARD], state[_BEFORE_BACKWARD] = OrderedDict(), OrderedDict()
         state[PARAMETERS], state[BUFFERS] = {**old[PARAMETERS]}, {**old[BUFFERS]}
         state[NON_PERSISTENT], state[CHILDREN] = set(old[NON_PERSISTENT]), {}
-        for name, child in old[CHILDREN].items():
+        for name, child in old[CHILDREN].items() if old[CHILDREN] else ():
             state[CHILDREN][name] = None if child is None else twins[index_of[id(child)]]
         if training is not None:
             state["training"] = training
         if private.COMPILED_CALL in old:
             state[private.COMPILED_CALL] = None
     return twins
+
+
+def _shared_containers() -> dict[str, Any]:
+    """What the modules of one call can share: flags that go by a hook's id, and what is not used."""
+    return {key: _StateDictHooks() if "state_dict" in key else OrderedDict() for key in HOOKS}
+
+
+class _StateDictHooks(OrderedDict[int, Any]):
+    def values(self) -> Any:
+        if self:
+            raise RuntimeError("A forward cannot register a state-dict hook and then run it.")
+        return ()
+
+    items = values
 
 
 def _refresh_rnn(rnn: nn.RNNBase, lasting: bool) -> None:

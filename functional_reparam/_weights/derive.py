@@ -94,8 +94,9 @@ def weights_of(plan: Plan, written: Collection[str]) -> dict[str, Weight]:
         if slot is not None and name not in written:
             layers = [plan.survey.modules[site[0]] for site in slot.sites.values()]
             acting = acting_links(chain, slot, plan.survey.modules[plan.owners[name]])
-            # A recurrent layer lists its weights up front, and a source serves several readers.
+            # A recurrent layer lists its weights up front, and the others serve several chains.
             is_listed = name in sources or any([isinstance(m, nn.RNNBase) for m in layers])  # noqa: C419
+            is_listed = is_listed or any([link.traits.borrows for link in chain.links])  # noqa: C419
             weight = Weight(chain, acting, can_wait=slot.kind == PARAMETERS and not is_listed)
         weight.is_buffer = slot is not None and slot.kind == BUFFERS
         weights[name] = weight

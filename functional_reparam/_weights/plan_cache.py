@@ -50,7 +50,7 @@ def cached_plan(module: nn.Module, transforms: Transforms, stored: Tensors) -> P
     if known is not None and plan is not None and known.is_for(transforms):
         return plan
     earlier, plan = plan, Plan(module, transforms, stored)
-    plan.stacks = find_stacks(plan.chains)
+    plan.stacks = find_stacks(plan.chains.values())
     if earlier is not None and list(earlier.survey.slots) == list(plan.survey.slots):
         plan.survey.facts = earlier.survey.facts
     else:

@@ -7,7 +7,7 @@ its own, behind one node that does neither.
 
 import copy
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, cast
@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .._base.autocast import without_autocast
 from .._base.protocol import Context, Tensors, Transform
 from .._base.torch_private import versions
 from .chain import Chain
@@ -23,6 +24,7 @@ from .chain import Chain
 _MOST_ENTRIES = 128 * 128
 _FEWEST_MEMBERS = 8
 _MOST_STACKED = 256 * 1024
+_PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _TRAITS = attrgetter("dtype", "device", "requires_grad", "layout", "shape", "__class__")
 
 
@@ -54,6 +56,22 @@ class Stack:
             for key, value in zip(self.keys[first], _copies(values), strict=True)
         }
         return dict(zip(self.names, weights, strict=True)), updates
+
+
+@dataclass
+class Group(Stack):
+    """Chains of one link with `forward_many`. Their shapes may differ."""
+
+    def derive(self, tensors: Tensors, ctx: Context) -> tuple[Tensors, Tensors] | None:
+        link: Any = self.chain.links[0]
+        columns = {key: list(map(tensors.__getitem__, keys)) for key, keys in self.keys.items()}
+        if not all(_PLAIN.issuperset(map(type, column)) for column in columns.values()):
+            return None
+        rows = zip(*[columns[key] for key in link.keys.values()], strict=True)
+        owns = [dict(zip(link.keys, row, strict=True)) for row in rows] or [{}] * len(self.names)
+        xs = columns[self.chain.name]
+        weights = without_autocast(xs[0].device.type, lambda: link.transform.forward_many(xs, owns))
+        return None if weights is None else (dict(zip(self.names, weights, strict=True)), {})
 
 
 class _Job:
@@ -115,23 +133,31 @@ class _Stacked(torch.autograd.Function):
         return None, *[None if given is None else gradient for given, gradient in pairs]
 
 
-def find_stacks(chains: dict[str, Chain]) -> list[Stack]:
+def find_stacks(chains: Iterable[Chain]) -> list[Stack]:
     """Group the chains that are worth deriving together."""
-    groups: dict[Hashable, list[Chain]] = {}
-    for chain in chains.values():
-        links = [link.transform for link in chain.links]
-        if not (links and len(chain.shape) == 2 and chain.layout.known):
+    groups: dict[Any, list[Chain]] = {}
+    for each in chains:
+        links, size = [link.transform for link in each.links], math.prod(each.shape)
+        if not links or each.shared or each.upstream or each.sources:
             continue
-        if chain.shared or chain.upstream or chain.sources:
-            continue
-        if math.prod(chain.shape) <= _MOST_ENTRIES and all(link.stackable for link in links):
-            groups.setdefault((chain.shape, chain.layout, *map(_settings, links)), []).append(chain)
+        if has_forward_many(each) and size <= 4 * _MOST_ENTRIES:
+            groups.setdefault((Group, _settings(links[0])), []).append(each)
+        elif len(each.shape) == 2 and each.layout.known and size <= _MOST_ENTRIES:
+            key = Stack, each.shape, each.layout, *map(_settings, links)
+            groups.setdefault(key, []).extend([each] * all(link.stackable for link in links))
     stacks = []
-    for group in groups.values():
-        size = _MOST_STACKED // max(math.prod(group[0].shape), 1)
+    for (kind, *_), group in groups.items():
+        size = (
+            _MOST_STACKED * len(group) // max(sum(math.prod(each.shape) for each in group), 1) or 1
+        )
         parts = (group[start : start + size] for start in range(0, len(group), size))
-        stacks += [_stack(part) for part in parts if len(part) >= _FEWEST_MEMBERS]
+        stacks += [_stack(kind, part) for part in parts if len(part) >= _FEWEST_MEMBERS]
     return stacks
+
+
+def has_forward_many(chain: Chain) -> bool:
+    link = chain.links[0] if len(chain.links) == 1 and not chain.several else None
+    return link is not None and callable(type(link.runs).forward_many) and not link.is_stateful
 
 
 def _settings(transform: Transform) -> Hashable:
@@ -143,8 +169,8 @@ def _settings(transform: Transform) -> Hashable:
     return settings
 
 
-def _stack(chains: list[Chain]) -> Stack:
+def _stack(kind: type[Stack], chains: list[Chain]) -> Stack:
     first = copy.copy(chains[0])
     first.result_shape = (len(chains), *first.shape)
     columns = zip(*(chain.fields for chain in chains), strict=True)
-    return Stack(first, [chain.name for chain in chains], {keys[0]: list(keys) for keys in columns})
+    return kind(first, [chain.name for chain in chains], {keys[0]: list(keys) for keys in columns})

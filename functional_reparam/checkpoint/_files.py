@@ -53,8 +53,8 @@ def save(
     encoder = TreeEncoder(custom)
     tree = encoder.encode(originals)
     blocks = blocks_of(encoder.tensors)
-    masks, hiding = mask_keys(transforms)
-    hidden = hidden_values(originals, hiding, blocks, encoder.paths) if compact else {}
+    masks, chains = mask_keys(transforms)
+    hidden = hidden_values(originals, chains, blocks, encoder.paths) if compact else {}
     if compact and not hidden:
         warnings.warn(
             f"compact=True drops nothing from {name!r}: no tensor stands beside a bool mask that "

@@ -75,16 +75,12 @@ class _Call:
     """The user's function on ordinary tensors, which need a gradient as they would in a loop."""
 
     def __init__(self, f: Callable[..., Any], arguments: Any) -> None:
-        self.replayed = Replayed(f, arguments, "eager", may_write_data=True)
+        self.replayed = Replayed(f, arguments, "eager")
         self._has_gradients = torch.is_grad_enabled()
-        self._is_tracked = [
-            any(layer.requires_grad for layer in private.wrappers(tensor))
-            for tensor in self.replayed.tensors
-        ]
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         *given, stream = tensors
-        pairs = zip(given, self._is_tracked, strict=True)
+        pairs = zip(given, self.replayed.is_tracked, strict=True)
         given = [
             t.detach().requires_grad_() if is_on > t.requires_grad else t for t, is_on in pairs
         ]

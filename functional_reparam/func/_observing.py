@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
@@ -22,10 +21,6 @@ _READS = frozenset(
         *(Tensor.item, Tensor.tolist, Tensor.is_nonzero, torch.is_nonzero),
     }
 )
-# These make the tensors that code then fills in.
-_BLANKS = {getattr(torch, name) for name in ("zeros", "ones", "empty", "full")}
-_BLANKS |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like}
-_BLANKS |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full}
 
 
 class Restart(BaseException):
@@ -98,9 +93,9 @@ class Run:
     def before_read(self, levels: list[int]) -> None:
         """Python is about to read a tensor that is batched in these levels."""
 
-    def blank(self, tensor: Tensor) -> Tensor:
-        """Return what the function gets for a tensor that it has made with `zeros` or the like."""
-        return tensor
+    def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        """Return what the function gets as an operator's result."""
+        return result
 
     def call(self, function: Callable[[], _Result]) -> _Result:
         """Run `function`, observed. Nested runs share one mode."""
@@ -145,10 +140,10 @@ class _Observer(StandIns):
             if not levels or is_out_of_memory(error):
                 raise
             result = self._on_agreed_values(func, args, kwargs, max(levels), error)
-        if func in _BLANKS:
-            # A function that is recomputed must do the same then, when the outer runs are over.
-            for run in takewhile(lambda run: not run.owns_backward, reversed(self.runs)):
-                result = run.blank(result)
+        for run in reversed(self.runs):
+            result = run.after(func, args, kwargs, result)
+            if run.owns_backward:  # It must do the same again when the outer runs are over.
+                break
         return result
 
     def _may_replace(self) -> bool:

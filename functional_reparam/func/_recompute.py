@@ -7,10 +7,13 @@ none keeps more than arguments. A `Method` says how a function is run, mapped an
 
 import contextlib
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any, Protocol, TypeAlias
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -19,12 +22,15 @@ from .._base import torch_private as private
 from .._base.code import global_names
 from .._base.draws import Draws
 from .._base.errors import describe
-from .._base.tensors import is_inexact, widen
+from .._base.tensors import is_inexact, tensors_in, widen
+from .._base.writes import GET_DATA
 from ._observing import Run
 from ._trees import Skeleton, take_apart, watch_structure
 
 Flat: TypeAlias = Callable[..., Sequence[Tensor]]
 Dims: TypeAlias = Sequence[int | None]
+_WITHOUT_GRADIENT = {Tensor.detach, torch.detach, GET_DATA, torch.zeros_like, torch.ones_like}
+_WITHOUT_GRADIENT |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_full, Tensor.new_tensor}
 
 
 class Method(Protocol):
@@ -44,19 +50,60 @@ class Method(Protocol):
     def jvp(self, f: Any, xs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any: ...
 
 
+class _Following(Run):
+    """A run on detached tensors, which notes the results that would have needed a gradient."""
+
+    def __init__(self, tensors: list[Tensor], is_tracked: list[bool]) -> None:
+        super().__init__(tensors, owns_backward=True)
+        plain = map(private.unwrapped, compress(tensors, is_tracked))
+        self._tracked = WeakValueDictionary({id(tensor): tensor for tensor in plain})
+
+    def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        if func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
+            args[
+                0
+            ].requires_grad = False  # T5 sets it for torch's checkpoint. This run has no graph.
+        elif func not in _WITHOUT_GRADIENT and torch.is_grad_enabled():
+            # These take only a dtype or a shape from their other argument.
+            is_cast = func in (Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as)
+            given = tensors_in(args[:1] if is_cast else (args, kwargs))
+            if any(id(private.unwrapped(tensor)) in self._tracked for tensor in given):
+                with private.without_modes():
+                    made = map(private.unwrapped, filter(is_inexact, tensors_in(result)))
+                    self._tracked.update({id(tensor): tensor for tensor in made})
+        return result
+
+    def refuse_kept(self, results: list[Tensor]) -> None:
+        """Raise if one of those outlives the run, other than through the arguments or results."""
+        with private.without_modes():
+            known = set(map(private.memory_of, self.tensors + results))
+            for collect in (int, gc.collect):  # A cycle is no proof that anyone holds it.
+                collect()
+                kept = [
+                    t.shape for t in self._tracked.values() if private.memory_of(t) not in known
+                ]
+                if not kept:
+                    return
+        raise RuntimeError(
+            f"The function under fr.func.remat leaves a tensor of shape {tuple(kept[0])} behind, as "
+            "a hook or an attribute does, and no gradient would flow through it. Return it, or "
+            "detach it."
+        )
+
+
 class Replayed:
     """One call of the user's function, as a function of its tensors that can be repeated.
 
     Attributes:
         tensors: Those in the arguments, until `call` has taken them.
+        is_tracked: For each, whether it needs a gradient.
         drew: Whether the function draws from torch's generators.
     """
 
-    def __init__(
-        self, f: Callable[..., Any], arguments: Any, name: str, may_write_data: bool = False
-    ) -> None:
-        self.f, self.name, self.drew, self._may_write_data = f, name, False, may_write_data
+    def __init__(self, f: Callable[..., Any], arguments: Any, name: str) -> None:
+        self.f, self.name, self.drew, self._is_eager = f, name, False, name == "eager"
         self.tensors, self._arguments = take_apart(arguments)
+        self.is_tracked = [any(t.requires_grad for t in private.wrappers(t)) for t in self.tensors]
         self._results: Skeleton | None = None
         self._starts: dict[int, Draws] = {}
         self._closure = tensors_in_closure(f)
@@ -71,11 +118,13 @@ class Replayed:
         """Run the function. Runs with the same `stream` draw the same numbers."""
         args, kwargs = self._arguments.filled(tensors)
         run = Run(list(tensors), owns_backward=True)
+        if stream not in self._starts and not self._is_eager:
+            run = _Following(list(tensors), self.is_tracked)
         call = functools.partial(run.call, lambda: self.f(*args, **kwargs))
         if stream in self._starts:
             return take_apart(self._again(call, self._starts[stream]))[0]
         has_changed, output = watch_structure((args, kwargs)), call()
-        if set(run.written()) - (run.aliased if self._may_write_data else set()) or has_changed():
+        if set(run.written()) - (run.aliased if self._is_eager else set()) or has_changed():
             raise RuntimeError(
                 f"The function under fr.func.{self.name} changes one of its arguments, and would "
                 "do so again when it is recomputed. Work on a copy and return it. For a cache of "
@@ -83,6 +132,10 @@ class Replayed:
             )
         self._starts[stream], self.drew = run.draws, self.drew or run.draws.torch_drew()
         results, self._results = take_apart(output)
+        # A graph would hold them too, and shows that the closure is at fault.
+        is_recorded = any(t.requires_grad for each in results for t in private.wrappers(each))
+        if isinstance(run, _Following) and not is_recorded:
+            run.refuse_kept(results)
         return results
 
     def _again(self, call: Callable[[], Any], start: Draws) -> Any:

@@ -78,7 +78,10 @@ def sum_grad(
             values.append(found)
             del gradient
         call.warn_of_loops(warned)
-        total = [each.to(leaf.dtype) for each, leaf in zip(total, leaves, strict=True)]
+        # Also in the leaf's order of memory, which a fused optimizer takes for granted.
+        total = [
+            torch.empty_like(leaf).copy_(each) for each, leaf in zip(total, leaves, strict=True)
+        ]
         return spec.unflatten(total), torch.cat(values)
 
     return private.never_traced(summed)

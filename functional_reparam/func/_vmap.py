@@ -21,6 +21,10 @@ _Result = TypeVar("_Result")
 # A branch may peel off one member after another. After this many splits a group runs as a loop,
 # which keeps the work linear in the number of members.
 _MOST_SPLITS = 6
+# These make the tensors that code then fills in.
+_BLANKS = {torch.zeros, torch.ones, torch.empty, torch.full}
+_BLANKS |= {torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like}
+_BLANKS |= {Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full}
 _LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 
@@ -92,14 +96,14 @@ class _BatchedRun(Run):
     is_different = marks_draws = wants_marks = batches_blanks = False
     carrier: Tensor  # Any tensor that is batched in the run's level.
 
-    def blank(self, tensor: Tensor) -> Tensor:
+    def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
+        if not (self.batches_blanks and func in _BLANKS) or result.requires_grad:
+            return result
         # An autograd.Function runs its forward below the level.
-        is_inside = (
-            self.batches_blanks and "Vmap" in private.torch_func_stack()[self.levels[0] - 1 :][:1]
-        )
-        if not is_inside or tensor.requires_grad or tensor.layout != torch.strided:
-            return tensor
-        return tensor + self.carrier.new_zeros((), dtype=tensor.dtype, device=tensor.device)
+        is_inside = "Vmap" in private.torch_func_stack()[self.levels[0] - 1 :][:1]
+        if not is_inside or result.layout != torch.strided:
+            return result
+        return result + self.carrier.new_zeros((), dtype=result.dtype, device=result.device)
 
     def before_read(self, levels: list[int]) -> None:
         if self.marks_draws and self.levels[1] in levels:

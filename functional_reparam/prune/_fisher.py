@@ -15,7 +15,7 @@ from .._base.errors import describe, listing
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import widen
-from .._call.batches import each
+from .._calibration.batches import each
 from ..func import vmap
 from ._calibration import derived_weights, unrounded
 from ._scores import Loss, loss_of_weights

@@ -7,14 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._base.torch_private import break_graph, in_backward, in_torch_func, is_sharded
+from .._base.torch_private import (
+    BUFFERS,
+    PARAMETERS,
+    break_graph,
+    in_backward,
+    in_torch_func,
+    is_eager_autograd,
+    is_sharded,
+)
+from .._call.remat import CHECKPOINT, as_checkpoint, checkpointing, recomputed, seats_of
 from .._call.transformed import call_transformed
 from .._modules.operations import operation_of
 from .._modules.unsupported import PART
 from .._weights.deferred.backward import recomputing_weights
 from .._weights.deferred.weight import Value, run_layer
 from ._frames import Calls, Frame, ModuleState, close_frame, continues, open_frame
-from ._reads import read
+from ._reads import derive_ahead, read
 from ._sites import Site
 
 # Where a module's own `forward` attribute moves, as it would hide the class's.
@@ -70,6 +79,13 @@ def _in_frame(
     """Run a method. A lazy call and a sharded block keep their weights out of autograd."""
     is_block = name == "forward" and not part.is_root and is_sharded(module)
     is_lazy = frame.starts_call and part.calls.lazy and not in_torch_func()
+    if frame.starts_call and (blocks := checkpointing(module.modules())):
+        return _with_recomputed_blocks(
+            blocks, lambda: call_transformed(module.modules(), call, *arguments)
+        )
+    is_plain = frame.starts_call and frame.call.is_whole and frame.call.is_plain and not is_lazy
+    if is_plain and is_eager_autograd() and part.calls.on_gradient is None:
+        derive_ahead(part, module, frame.cache)
     if part.builds and (is_block or is_lazy) and not in_backward():
         return recomputing_weights(lambda: call_transformed(module.modules(), call, *arguments))
     return (
@@ -77,6 +93,45 @@ def _in_frame(
         if frame.starts_call
         else call(*arguments)
     )
+
+
+def _with_recomputed_blocks(blocks: list[nn.Module], call: Callable[[], Any]) -> Any:
+    """Make transformers' checkpoints use `fr.func.remat` during a call."""
+    before = [vars(block)[CHECKPOINT] for block in blocks]
+    try:
+        for block in blocks:
+            vars(block)[CHECKPOINT] = as_checkpoint(block, _recompute)
+        return call()
+    finally:
+        for block, function in zip(blocks, before, strict=True):
+            vars(block)[CHECKPOINT] = function
+
+
+def _recompute(block: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
+    """Each run is a call of its own, which is given the weights that may be derived only once."""
+    seats = seats_of(block, PARAMETERS) + seats_of(block, BUFFERS)
+    part = getattr(block, PART, None)
+    if part is None:
+        return recomputed(seats, lambda f, a, k: f(*a, **k), function, args, kwargs)
+    once = {
+        (site.weight.chain.name, site.training(reader)): read(part.calls, site, reader)
+        for reader, site in _derived_once(block, part.calls)
+    }
+    for reader in block.modules():
+        for site in getattr(getattr(reader, PART, None), "sites", {}).values():
+            seats += [each.seat(m, key) for m, each in site.lineage(reader) for key in each.stores]
+
+    def run(function: Any, args: Any, kwargs: Any) -> Any:
+        frame = Frame()
+        try:
+            open_frame(frame, part, block, "forward")
+            frame.cache = dict(once)
+            return function(*args, **kwargs)
+        finally:
+            frame.is_open = False
+            close_frame(frame, part.calls)
+
+    return recomputed(seats + [(once, key) for key in once], run, function, args, kwargs)  # type: ignore[misc]
 
 
 def _derived_once(module: nn.Module, calls: Calls) -> list[tuple[nn.Module, Site]]:

@@ -13,6 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -149,6 +150,7 @@ class ModuleState:
         builds: Whether a tensor of a weight's size is derived in it or below it.
         read_buffers: At the root, by key, the module and name of each buffer that a weight starts
             from. The module is None for the root itself.
+        groups: At the root, once known, the small weights that are derived in one go.
     """
 
     calls: Calls
@@ -156,6 +158,7 @@ class ModuleState:
     is_root: bool
     builds: bool
     read_buffers: dict[str, tuple[nn.Module | None, str]] = field(default_factory=dict)
+    groups: list[Any] | None = None
 
 
 class _Running(threading.local):

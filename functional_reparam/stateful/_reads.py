@@ -1,6 +1,7 @@
 """The value that a weight has where it is read: in a call, outside one, or in a recomputation."""
 
 import functools
+from operator import is_
 from typing import Any
 
 import torch
@@ -10,10 +11,22 @@ from .._base import torch_private as private
 from .._base.draws import Draws
 from .._base.protocol import Context, Memo, Tensors
 from .._base.tensors import differs
+from .._modules.unsupported import PART
 from .._weights.deferred.backward import autograd_scope, recomputed_in_backward
 from .._weights.deferred.readers import WriteCheck, temporary
 from .._weights.deferred.weight import Deferred, Value
-from ._frames import WAITING, Call, Calls, FirstUse, Frame, current, recomputed, warn_if_modified
+from .._weights.stacking import find_stacks, has_forward_many
+from ._frames import (
+    WAITING,
+    Call,
+    Calls,
+    FirstUse,
+    Frame,
+    ModuleState,
+    current,
+    recomputed,
+    warn_if_modified,
+)
 from ._sites import Site
 
 
@@ -29,6 +42,11 @@ def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
     cache = frame.cache if frame is not None and frame.scope == scope else None
     if cache is not None and key in cache:
         return cache[key]  # type: ignore[no-any-return]
+    if cache is not None and site in cache:
+        value, given, versions = cache.pop(site)
+        now = [site.stored(reader, name) for name in site.stores]
+        if all(map(is_, now, given)) and private.versions(given) == versions:
+            return cache.setdefault(key, value)  # type: ignore[no-any-return]
     if weight.written:
         with torch.set_grad_enabled(scope[1]):
             value = _derive(calls, frame, site, reader)
@@ -44,6 +62,26 @@ def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
     if cache is not None:
         cache[key] = value
     return value
+
+
+@private.never_traced
+def derive_ahead(part: ModuleState, root: nn.Module, cache: Memo) -> None:
+    """Derive small weights in one go. A reader takes one only if its originals are unchanged."""
+    if part.groups is None:
+        parts = [(m, getattr(m, PART, None)) for m in list(root.modules())[1:]]
+        sites = [(m, s) for m, p in parts if p and p.calls is part.calls for s in p.sites.values()]
+        places = {
+            s.weight.chain: (m, s) for m, s in sites if s.weight.can_wait and not s.weight.acting
+        }
+        groups = find_stacks(filter(has_forward_many, places))
+        by_name = {chain.name: place for chain, place in places.items()}
+        part.groups = [(group, [by_name[name] for name in group.names]) for group in groups]
+    for group, members in part.groups:
+        given = [{key: site.stored(reader, key) for key in site.stores} for reader, site in members]
+        tensors: Any = {key: tensor for each in given for key, tensor in each.items()}
+        weights, _ = group.derive(tensors, group.chain.context()) or ({}, {})
+        for (_, site), own, weight in zip(members, given, weights.values(), strict=False):
+            cache[site] = weight, own.values(), private.versions(own.values())
 
 
 def _report_gradient(calls: Calls, name: str, value: Value) -> None:

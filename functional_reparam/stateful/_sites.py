@@ -62,12 +62,15 @@ class Site:
         """The original under a key, as it is now: FSDP swaps it as it gathers and frees."""
         if key not in self.stores:
             return None
+        holder, attribute = self.seat(reader, key)
+        return holder.get(attribute)
+
+    def seat(self, reader: nn.Module, key: str) -> tuple[Tensors, str]:
+        """The dict that holds an original, and its name there."""
         module, attribute = self.stores[key]
         store = reader if module is None else module
         parameters = getattr(store, PARAMETERS)
-        holder = parameters if attribute in parameters else getattr(store, BUFFERS)
-        tensor: Tensor | None = holder.get(attribute)
-        return tensor
+        return parameters if attribute in parameters else getattr(store, BUFFERS), attribute
 
     def originals(self, reader: nn.Module) -> list[Tensor | None]:
         """All originals that the weight depends on."""

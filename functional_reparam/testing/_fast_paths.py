@@ -1,13 +1,16 @@
-"""Checks of `stackable` and `linear` against the plain `forward`."""
+"""Checks of what a link promises, and of its fast paths, against the plain `forward`."""
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._base.draws import Draws
 from .._base.product import Operation, Product
 from .._base.protocol import Context, Tensors
+from .._base.tensors import tensors_in
 from .._weights.chain import Link
 from .._weights.deferred.acting import composed
 from ._calculus import Function, Plane, require_vmap_is_loop, stack, with_gradients
@@ -23,6 +26,68 @@ def check_stackable(subject: Subject) -> None:
             if link.transform.stackable and not start.chain.layout.batch_dims:
                 _require_stacks(start, position, link, training=False)
                 _require_stacks(start, position, link, training=True)
+            if callable(type(link.runs).forward_many) and not (position or start.chain.several):
+                _require_many(start, link)
+
+
+def _require_many(start: Start, link: Link) -> None:
+    chain, what = start.chain, f"forward_many of {link.transform!r}"
+    keys = start.keys()
+    members = [
+        {key: t.detach().requires_grad_(key in keys) for key, t in member.items()}
+        for member in start.variants(3)
+    ]
+    many: Any = link.transform.forward_many
+    found = many([member[chain.name] for member in members], list(map(link.own, members)))
+
+    def with_derivatives(weight: Tensor, member: Tensors) -> Tensors:
+        leaves = {key: member[key] for key in keys}
+        results, loss = {"the result": weight}, weight.abs().sin().sum()
+        for order in ("first", "second") if weight.requires_grad else ():
+            slopes = torch.autograd.grad(
+                loss, [*leaves.values()], None, True, True, materialize_grads=True
+            )
+            results |= {
+                f"the {order} derivative in {k}": g for k, g in zip(leaves, slopes, strict=True)
+            }
+            loss = sum((g.abs().sin().sum() for g in slopes), loss)
+        return results
+
+    for weight, member in zip(found or (), members, strict=False):
+        for training in (False, True):
+            plain = chain.derive(member, chain.context(training), 1)[0]
+            require_all_close(
+                with_derivatives(weight, member), with_derivatives(plain, member), what
+            )
+
+
+def check_traits(subject: Subject) -> None:
+    start = subject.start(subject.dtypes[0])
+    chain, tensors = start.chain, start.moved()
+    for position, link in enumerate(chain.links):
+        given, traits, title = chain.given(tensors), link.traits, repr(link.transform)
+        x, own = chain.derive(given, chain.context(), position)[0], link.own(given)
+        for field in {*traits.entry_fields, *traits.shared, traits.mask} - {None}:
+            require(field in link.keys | link.inputs, f"{title} has no field {field!r} for traits")
+        for ctx in [chain.context(training) for training in (False, True)]:
+            if link.transform.has_weight(ctx):
+                _require_traits(link, x, own, ctx, title)
+
+
+def _require_traits(link: Link, x: Any, own: Tensors, ctx: Context, title: str) -> None:
+    traits, before = link.traits, Draws([t.device for t in tensors_in(x)])
+    result = link.runs.step(x, own, ctx)[0]
+    require(not (traits.deterministic and before.torch_drew()), f"{title} is not deterministic")
+    if not traits.entrywise:
+        return
+    is_hit = torch.arange(x.numel(), device=x.device).reshape(x.shape) % 3 == 0
+    others = own | {field: own[field] + is_hit for field in traits.entry_fields}
+    if traits.mask is not None:
+        others[traits.mask] = own[traits.mask] * ~is_hit
+    before.rewind()
+    changed = link.runs.step(x + is_hit, others, ctx)[0]
+    require_close(changed[~is_hit], result[~is_hit], f"the other entries of the entrywise {title}")
+    require(traits.mask is None or not changed[is_hit].any(), f"the mask of {title} gives no zeros")
 
 
 def _require_stacks(start: Start, position: int, link: Link, training: bool) -> None:

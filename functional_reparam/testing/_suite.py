@@ -23,6 +23,7 @@ _CHECKS: dict[str, Callable[[Subject], None]] = {
     "compile": _composition.check_compile,
     "stackable": _fast_paths.check_stackable,
     "linear": _fast_paths.check_linear,
+    "traits": _fast_paths.check_traits,
 }
 
 CHECKS: tuple[str, ...] = tuple(_CHECKS)
@@ -56,8 +57,9 @@ def check_transform(
     | `derivatives` | orders one and two match finite differences, in every nesting of modes |
     | `vmap` | weights, gradients and updates equal a loop's |
     | `compile` | the same under `torch.compile(fullgraph=True)` |
-    | `stackable` | a link that promises it gives a stack what it gives each member |
+    | `stackable` | a stack, and `forward_many`, give each member what `forward` gives |
     | `linear` | a last link's `on_input` or `linear` equals a linear layer on its `forward` |
+    | `traits` | what `fr.Traits` states of draws, entries and the mask is true |
 
     Trainable tensors are first moved off their initial values, so that a factor of zeros hides
     nothing. The checks are seeded, and leave the layer and torch's generator as they were.

@@ -1,6 +1,8 @@
 """Masks: fixed ones for pruning, and random ones for dropout."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import torch
@@ -8,7 +10,15 @@ from torch import Tensor
 
 from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.tensors import or_one
-from .._base.torch_private import BEFORE_2_13, in_torch_func, is_jit_tracing, is_plain_autograd
+from .._base.torch_private import (
+    BEFORE_2_13,
+    JOIN,
+    MULTIPLY_EACH,
+    SPLIT_LIKE,
+    in_torch_func,
+    is_jit_tracing,
+    is_plain_autograd,
+)
 
 # Below this many entries, a second buffer costs less than a Python autograd function does.
 _LARGE = 64 * 1024
@@ -51,6 +61,32 @@ class Mask(Transform):
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         return _masked(x, own["mask"])
+
+    def forward_many(self, xs: list[Tensor], owns: list[Tensors]) -> Sequence[Tensor] | None:
+        masks = [own["mask"] for own in owns]
+        if {mask.dtype for mask in masks} != {torch.bool} or len(
+            {(x.dtype, x.device) for x in xs}
+        ) > 1:
+            return None
+        numbers = SPLIT_LIKE(_from_bytes(JOIN(masks), xs[0].dtype), masks)
+        return _MaskEach.apply(numbers, *xs)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class _MaskEach(torch.autograd.Function):
+    """One node for many weights. It frees nothing in backward, and leaves None as None."""
+
+    @staticmethod
+    def forward(ctx: Any, masks: list[Tensor], *xs: Tensor) -> Any:
+        ctx.masks, weights = masks, MULTIPLY_EACH(xs, masks)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*compress(weights, [not x.requires_grad for x in xs]))
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        if not any(g is None for g in gradients) and is_plain_autograd(*gradients[:1]):  # type: ignore[arg-type]
+            return None, *MULTIPLY_EACH(gradients, ctx.masks)  # type: ignore[arg-type]
+        return None, *[g if g is None else g * m for g, m in zip(gradients, ctx.masks, strict=True)]
 
 
 def _masked(x: Tensor, mask: Tensor) -> Tensor:

@@ -323,3 +323,15 @@ def test_remat_of_a_module_under_backward():
         output = wrap(lambda p, x: functional_call(module, p, x))(params, x.double())
         found.append(torch.autograd.grad(output.sin().sum(), list(params.values())))
     assert_close(*found)
+
+
+def test_remat_refuses_to_lose_the_gradient_of_what_is_left_behind():
+    kept = []
+
+    def f(w, keep):
+        kept.append(keep(w.sin()))
+        return w.cos()
+
+    assert grad(lambda w: remat(f)(w, torch.detach))(torch.ones(())) < 0
+    with pytest.raises(RuntimeError, match=r"leaves a tensor.*Return it, or detach it"):
+        grad(lambda w: remat(f)(w, torch.neg) + kept[-1])(torch.ones(()))

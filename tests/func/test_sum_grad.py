@@ -149,3 +149,8 @@ def test_one_chunk_is_alive_at_a_time(max_norm):
 def test_bad_input(call, words):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=words):
         call()
+
+
+def test_a_gradient_is_laid_out_as_its_parameter_is():
+    gradient, _ = sum_grad(lambda w, x: (w.T * x).sum())(torch.ones(3, 4), torch.ones(5, 4, 3))
+    assert gradient.is_contiguous()

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import transformers as hf
 from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
@@ -113,21 +112,6 @@ def test_only_the_callable_advances_state_under_grad():
     assert grad(lambda x: call(x)[0].sum())(X).any()
     with pytest.raises(RuntimeError, match="mutate a captured Tensor"):
         grad(lambda params: functional_call(net, params, X).sum())(net.originals()[0])
-
-
-def test_only_the_callable_turns_off_transformers_checkpointing_under_grad():
-    config = hf.LlamaConfig(
-        vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
-    )
-    module, ids = hf.LlamaForCausalLM(config), torch.tensor([[1, 2, 3]])
-    module.gradient_checkpointing_enable()
-    call, net = both(module, {})
-    params, buffers = call.originals
-    found = grad(lambda p: fr.reparametrize(module, (p, buffers), {})(ids).logits.sum())(params)
-    net(ids).logits.sum().backward()
-    assert_close(found, {key: value.grad for key, value in net.named_parameters()})
-    with pytest.raises(RuntimeError, match=r"activation checkpointing.*backward\(\)"):
-        grad(lambda p: functional_call(net, p, ids).logits.sum())(net.originals()[0])
 
 
 def test_only_torchs_bookkeeping_reads_the_stored_tensor():

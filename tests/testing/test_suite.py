@@ -130,6 +130,33 @@ def nonzero(weight, tolerance):
     return weight != 0
 
 
+@dataclass(frozen=True)
+class Many(fr.Transform):
+    each: object
+
+    def forward(self, x, own, ctx):
+        return x.clone()
+
+    def forward_many(self, xs, owns):
+        return list(map(self.each, xs))
+
+
+def stating(function, **claims):
+    class Stating(fr.Transform):
+        traits = fr.Traits(**claims)
+
+        def fields(self, ctx):
+            return {"gate": fr.Field(ctx.shape, "fixed")}
+
+        def init(self, weight, ctx):
+            return weight, {"gate": torch.ones_like(weight)}
+
+        def forward(self, x, own, ctx):
+            return function(x)
+
+    return Stating()
+
+
 WRONG = [
     (
         "constraint",
@@ -176,6 +203,12 @@ WRONG = [
     ("linear", Adapter("linear input gradient"), {}, "a first derivative"),
     ("linear", Adapter("linear second order"), {}, "a second derivative"),
     ("linear", Adapter("linear vmap"), {}, "vmap"),
+    ("stackable", Many(lambda x: 2 * x), {}, "forward_many.*the result"),
+    ("stackable", Many(lambda x: x + (x - x.detach()) ** 2), {}, "the second derivative"),
+    ("traits", stating(torch.rand_like, deterministic=True), {}, "is not deterministic"),
+    ("traits", stating(lambda x: x / x.norm(), entrywise=True), {}, "the other entries"),
+    ("traits", stating(torch.neg, entrywise=True, mask="gate"), {}, "gives no zeros"),
+    ("traits", stating(torch.neg, shared=("gait",)), {}, "has no field 'gait'"),
 ]
 
 

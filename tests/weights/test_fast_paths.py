@@ -26,7 +26,7 @@ def deep():
 def stacks_in(call):
     with torch.profiler.profile() as profile:
         call()
-    return sum(event.name == "aten::unbind" for event in profile.events())
+    return sum(event.name in ("aten::unbind", "aten::_foreach_mul") for event in profile.events())
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._base import torch_private as private
 from ..._base.draws import Draws
 from ..._base.product import Operation, Product
-from ..._base.protocol import Context
+from ..._base.protocol import Context, Tensors
 from ..chain import Chain
 from .acting import composed
 from .backward import PLAIN, autograd_scope, recomputed_in_backward
@@ -47,6 +47,16 @@ class Deferred:
     ) -> None:
         self.chain, self.given, self.ctx, self.start, self.x = chain, given, ctx, start, x
 
+    def inputs(self) -> tuple[Tensors, Any]:
+        """Return all tensors that the weight is made of."""
+        return {key: self.given[key] for key in self.chain.reads}, self.x
+
+    def with_inputs(self, given: Tensors, x: Any) -> "Deferred":
+        """Return this weight, made of other such tensors."""
+        weight = Deferred(self.chain, given, self.ctx, self.start, x)
+        weight.rows = self.rows
+        return weight
+
     def apply(self, operation: Operation, input: Tensor, bias: Tensor | None) -> Tensor:
         """Return what the layer's operation gives with this weight."""
         if not torch.compiler.is_compiling():
@@ -66,8 +76,7 @@ class Deferred:
         return self.rows.run(self.chain, links, x, self.given, self.ctx, input, bias)
 
     def _derive(self, stop: int | None) -> Tensor:
-        chain, given, ctx = self.chain, self.given, self.ctx
-        read = {key: given[key] for key in chain.reads}
+        chain, read, ctx = self.chain, self.inputs()[0], self.ctx
         return recomputed_in_backward(lambda: chain.build(read, ctx, stop)[0], read)
 
     def build(self) -> Tensor:

@@ -13,7 +13,6 @@ import functional_reparam as fr
 
 PINNED = Path(__file__).with_name("public_api.txt")
 HOOKS = [name for name in vars(fr.Transform).get("__annotations__", ()) if name[0] != "_"]
-RELEASED = Path(__file__).with_name("public_api_0.1.0.txt")
 MANUAL = "\n".join(
     page.read_text("utf-8") for page in (Path(__file__).parent.parent / "docs").glob("*.md")
 )
@@ -52,9 +51,10 @@ def test_names_and_signatures_are_as_pinned():
     assert sorted(lines()) == PINNED.read_text("utf-8").splitlines()
 
 
-def test_what_was_released_is_still_accepted():
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_what_was_released_is_still_accepted(release):
     today = dict(public())
-    for line in RELEASED.read_text("utf-8").splitlines():
+    for line in PINNED.with_stem(f"public_api_{release}").read_text("utf-8").splitlines():
         name, _, arguments = line.partition("(")
         if name in today and arguments:
             now = inspect.signature(today[name]).parameters

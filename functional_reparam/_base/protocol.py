@@ -260,7 +260,6 @@ class Transform:
     stackable: ClassVar[bool] = False
     on_input: ClassVar[Callable[..., Tensor] | None] = None
     linear: ClassVar[Callable[..., Tensor] | None] = None
-    forward_many: ClassVar[Callable[..., Sequence[Tensor] | None] | None] = None
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         """Declare the tensors that this link owns. Refuse here a shape that makes no sense."""
@@ -303,7 +302,9 @@ class Transform:
         if "forward" in defined or "step" in defined:
             # The parent's fast paths compute the parent's weight.
             cls.stackable = defined.get("stackable", False)
-            cls.linear, cls.forward_many = defined.get("linear"), defined.get("forward_many")
+            cls.linear = defined.get("linear")
+            if hasattr(cls, "forward_many"):
+                cls.forward_many = defined.get("forward_many")
         if "forward" in defined or "step" in defined or "linear" in defined:
             cls.on_input = defined.get("on_input")
         if "__repr__" not in defined:

@@ -50,7 +50,9 @@ RNN_NAMES = "_flat_weights_names"
 NORM_LAYER = nn.modules.batchnorm._NormBase
 BATCH_NORM = nn.modules.batchnorm._BatchNorm
 LOSS = nn.modules.loss._Loss  # The base class of all losses.
-GROUPED_MM = torch._grouped_mm  # What `functional.grouped_mm` calls, and all that a mode sees.
+GROUPED_MM: Callable[..., Tensor] = (
+    torch._grouped_mm
+)  # What `functional.grouped_mm` calls, and all that a mode sees.
 # torch.func's own pytrees, with which transformers registers its outputs, and its check of in_dims.
 pytree: Any = _pytree
 broadcast_to_leaves = _pytree._broadcast_to_and_flatten
@@ -69,7 +71,8 @@ TORCH_WEIGHT_NORM = torch._weight_norm  # What torch's own weight_norm calls.
 WEIGHT_NORM_BACKWARD = torch.ops.aten._weight_norm_interface_backward.default
 # One call for a list of small tensors, where a loop in Python would cost more than the work.
 MULTIPLY_EACH = torch._foreach_mul
-JOIN, SPLIT_LIKE = torch._utils._flatten_dense_tensors, torch._utils._unflatten_dense_tensors
+JOIN: Any = torch._utils._flatten_dense_tensors
+SPLIT_LIKE: Any = torch._utils._unflatten_dense_tensors
 # The part of a convolution's forward that takes the weight as an argument.
 CONVOLVE = "_conv_forward"
 # The documented way to see each operator that runs, which has no public import path.

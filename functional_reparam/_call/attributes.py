@@ -88,7 +88,7 @@ def _has_grown(own: Any, copy: Any) -> bool:
 
 @cached_by_class
 def _usage(cls: type, name: str, path: tuple[str, ...] = ()) -> tuple[set[str], set[str], set[str]]:
-    """The attributes that a method may read before it sets them, those it then sets, and all set."""
+    """The attributes that a method may read before it sets them, those it then sets, and all."""
     read, updated, stored = set[str](), set[str](), set[str]()
     for function in filter(None, map(plain_function, methods_named(cls, name))):
         steps = steps_of(getattr(inspect.unwrap(function), "__code__", function.__code__))

@@ -25,7 +25,7 @@ def on_trial(forward: Callable[[], Any], state: CallState, method: str | None) -
     if torch.compiler.is_compiling():
         return forward()
     passed = state.survey.fact(_passed)
-    mode = method, state.twins[0].training, torch.is_grad_enabled()
+    mode = method, state.twins[0].training, torch.is_grad_enabled(), *state.weights.plan.chains
     if mode in passed or not _can_watch(state.survey.modules, state.twins):
         passed.add(mode)
         return forward()

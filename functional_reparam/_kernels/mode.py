@@ -50,7 +50,7 @@ def in_mode(mode: TorchFunctionMode, function: Callable[[], _Result]) -> _Result
     # The second drop covers an interrupt that lands just before the first.
     try:
         try:
-            mode.__enter__()  # type: ignore[no-untyped-call]
+            mode.__enter__()
             return function()
         except KeyboardInterrupt as interrupt:
             # torch may have been about to put the mode back, and would when its frames are freed.

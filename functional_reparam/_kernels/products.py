@@ -44,7 +44,7 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, *args: Any, **kwargs: Any) ->
     # As in torch, a distance of zero has the derivative zero.
     is_zero = (differences == 0).all(-1, keepdim=True)
     distances = torch.linalg.vector_norm(torch.where(is_zero, 1, differences), p, -1)
-    return torch.where(is_zero[..., 0], 0, distances)  # type: ignore[no-any-return]
+    return torch.where(is_zero[..., 0], 0, distances)
 
 
 REPLACEMENTS: dict[Any, Callable[..., Any]] = {

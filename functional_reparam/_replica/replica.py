@@ -109,7 +109,7 @@ def _copies(survey: Survey, training: bool | None, lasting: bool) -> list[Any]:
 
 
 def _shared_containers() -> dict[str, Any]:
-    """What the modules of one call can share: flags that go by a hook's id, and what is not used."""
+    """What the modules of one call can share: flags that go by a hook's id, and idle hooks."""
     return {key: _StateDictHooks() if "state_dict" in key else OrderedDict() for key in HOOKS}
 
 

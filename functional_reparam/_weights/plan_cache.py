@@ -89,12 +89,12 @@ def _fingerprint(modules: list[Any]) -> tuple[tuple[list[Any], ...], list[Tensor
 
     The loops run in C, several times faster than a survey.
     """
-    states = list(map(vars, modules))
+    states: list[Any] = list(map(vars, modules))
     members = list(chain.from_iterable(map(_MEMBERS, states)))
     held = list(chain.from_iterable(map(_VALUES, filter(None, members[0::3] + members[1::3]))))
     children = chain.from_iterable(map(dict.values, filter(None, members[2::3])))
     tensors = [tensor for tensor in held if tensor is not None]
-    values = chain.from_iterable(map(dict.values, states))
+    values: Any = chain.from_iterable(map(dict.values, states))
     return (
         list(map(len, members + states)),
         list(chain.from_iterable(members + states)),

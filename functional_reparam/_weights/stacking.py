@@ -6,6 +6,7 @@ its own, behind one node that does neither.
 """
 
 import copy
+import inspect
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -147,17 +148,18 @@ def find_stacks(chains: Iterable[Chain]) -> list[Stack]:
             groups.setdefault(key, []).extend([each] * all(link.stackable for link in links))
     stacks = []
     for (kind, *_), group in groups.items():
-        size = (
-            _MOST_STACKED * len(group) // max(sum(math.prod(each.shape) for each in group), 1) or 1
-        )
+        entries = sum(math.prod(each.shape) for each in group)
+        size = max(_MOST_STACKED * len(group) // max(entries, 1), 1)
         parts = (group[start : start + size] for start in range(0, len(group), size))
         stacks += [_stack(kind, part) for part in parts if len(part) >= _FEWEST_MEMBERS]
     return stacks
 
 
 def has_forward_many(chain: Chain) -> bool:
-    link = chain.links[0] if len(chain.links) == 1 and not chain.several else None
-    return link is not None and callable(type(link.runs).forward_many) and not link.is_stateful
+    """Whether a chain is one link with that method, and with one input and no state."""
+    if len(chain.links) != 1 or chain.several or chain.links[0].is_stateful:
+        return False
+    return inspect.ismethod(getattr(chain.links[0].runs, "forward_many", None))
 
 
 def _settings(transform: Transform) -> Hashable:

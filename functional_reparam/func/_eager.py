@@ -135,7 +135,9 @@ def _constant(tensor: Tensor, is_cut: bool) -> Tensor:
 
 def _nodes(results: Sequence[Tensor], until: Sequence[Tensor] = ()) -> Iterator[Any]:
     """The autograd nodes behind `results`."""
-    pending = [get_gradient_edge(tensor).node for tensor in results if tensor.requires_grad]
+    pending: list[Any] = [
+        get_gradient_edge(tensor).node for tensor in results if tensor.requires_grad
+    ]
     seen = {None, *(tensor.grad_fn for tensor in until)}
     while pending:
         node = pending.pop()
@@ -159,7 +161,7 @@ class _Hidden(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, dims: Dims, f: Flat, *tensors: Tensor) -> Any:
-        return _Hidden.apply(functools.partial(_loop, f, dims[1:], info.batch_size), *tensors), 0
+        return _Hidden.apply(functools.partial(_loop, f, dims[1:], info.batch_size), *tensors), 0  # type: ignore[no-untyped-call]
 
 
 def _loop(f: Flat, dims: Dims, size: int, *tensors: Tensor) -> list[Tensor]:
@@ -183,7 +185,7 @@ class _WithAutograd:
     name = "eager"
 
     def run(self, f: Flat, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        return _Hidden.apply(f, *tensors)  # type: ignore[no-any-return]
+        return _Hidden.apply(f, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
     def mapped(self, f: Flat, in_dims: Dims, out_dims: Dims, size: int, randomness: str) -> Flat:
         return functools.partial(_loop, f, in_dims, size)  # `_Hidden` stacks all along dimension 0.
@@ -248,7 +250,7 @@ def _pull(
             )
         with ThreadPoolExecutor(1) as pool:
             pool.submit(_backward_here, outputs, cotangents).result()
-        found = [x.grad for x in xs]
+        found: Sequence[Tensor | None] = [x.grad for x in xs]
     else:
         # Given edges and no tensors, torch leaves the mode on, which a checkpoint needs again.
         ends: Any = [list(map(get_gradient_edge, tensors)) for tensors in (outputs, xs)]

@@ -60,9 +60,7 @@ class _Following(Run):
 
     def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if func == Tensor.requires_grad.__set__:  # type: ignore[attr-defined]
-            args[
-                0
-            ].requires_grad = False  # T5 sets it for torch's checkpoint. This run has no graph.
+            args[0].requires_grad = False  # T5 sets it for torch's checkpoint.
         elif func not in _WITHOUT_GRADIENT and torch.is_grad_enabled():
             # These take only a dtype or a shape from their other argument.
             is_cast = func in (Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as)
@@ -207,7 +205,7 @@ def recomputed(job: Job, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     results = job.method.run(job.f, [tensor.detach() for tensor in tensors])
     if not results:
         return results
-    return _Node.apply(job, len(tensors), *tensors, *results)  # type: ignore[no-any-return]
+    return _Node.apply(job, len(tensors), *tensors, *results)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class _Node(torch.autograd.Function):
@@ -258,7 +256,7 @@ class _Node(torch.autograd.Function):
                 raise closure_error(job.method.name, "batched", repr(job.batched[0]) + ", a tensor")
             return mapped(*tensors)
 
-        return _Node.apply(replace(job, f=f), count, *tensors), out_dims
+        return _Node.apply(replace(job, f=f), count, *tensors), out_dims  # type: ignore[no-untyped-call]
 
 
 def _derivative(

@@ -64,7 +64,7 @@ class _WithTorchFunc:
         return functools.partial(each, torch.empty(size))
 
     def vjp(self, f: Any, xs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
-        _, pull, digest = torch.func.vjp(f, *xs, has_aux=True)
+        _, pull, digest = torch.func.vjp(f, *xs, has_aux=True)  # type: ignore[misc]
         return pull(tuple(cotangents), retain_graph=False), digest
 
     def jvp(self, f: Any, xs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:

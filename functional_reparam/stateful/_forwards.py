@@ -84,7 +84,7 @@ def _in_frame(
             blocks, lambda: call_transformed(module.modules(), call, *arguments)
         )
     is_plain = frame.starts_call and frame.call.is_whole and frame.call.is_plain and not is_lazy
-    if is_plain and is_eager_autograd() and part.calls.on_gradient is None:
+    if is_plain and frame.cache is not None and is_eager_autograd() and not part.calls.on_gradient:
         derive_ahead(part, module, frame.cache)
     if part.builds and (is_block or is_lazy) and not in_backward():
         return recomputing_weights(lambda: call_transformed(module.modules(), call, *arguments))

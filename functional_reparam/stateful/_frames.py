@@ -202,7 +202,8 @@ def open_frame(frame: Frame, part: ModuleState, module: nn.Module, method: str) 
     is_whole = part.is_root and is_forward
     # Each forward of the root inside a method such as `generate` or `fit` is a call of its own.
     if call is None or (is_whole and outer is not None and call.entry[1] != "forward"):
-        call, frame.starts_call = Call(entry, frame.scope == PLAIN, is_whole), True
+        call = frame.call = Call(entry, frame.scope == PLAIN, is_whole)
+        frame.starts_call = True
         for key, (holder, name) in part.read_buffers.items():
             call.buffers_before[key] = getattr(module if holder is None else holder, name).clone()
         if frame.backward == -1:  # A backward pass that raised has left its entry.

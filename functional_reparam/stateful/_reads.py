@@ -43,10 +43,11 @@ def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
     if cache is not None and key in cache:
         return cache[key]  # type: ignore[no-any-return]
     if cache is not None and site in cache:
-        value, given, versions = cache.pop(site)
+        early, given, versions = cache.pop(site)
         now = [site.stored(reader, name) for name in site.stores]
         if all(map(is_, now, given)) and private.versions(given) == versions:
-            return cache.setdefault(key, value)  # type: ignore[no-any-return]
+            cache[key] = early
+            return early  # type: ignore[no-any-return]
     if weight.written:
         with torch.set_grad_enabled(scope[1]):
             value = _derive(calls, frame, site, reader)

@@ -43,7 +43,7 @@ class Site:
 
     def lineage(self, reader: nn.Module) -> list[tuple[nn.Module, "Site"]]:
         """This site and all that it depends on, each once."""
-        found, seen = [(reader, self)], set()
+        found, seen = [(reader, self)], set[str]()
         for module, site in found:
             found += [each for key, each in site.upstream(module).items() if key not in seen]
             seen.update(site.sources)

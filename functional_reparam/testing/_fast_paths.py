@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from .._base.protocol import Context, Tensors
 from .._base.tensors import tensors_in
 from .._weights.chain import Link
 from .._weights.deferred.acting import composed
+from .._weights.stacking import has_forward_many
 from ._calculus import Function, Plane, require_vmap_is_loop, stack, with_gradients
 from ._subject import Start, Subject, require, require_all_close, require_close
 
@@ -26,7 +27,7 @@ def check_stackable(subject: Subject) -> None:
             if link.transform.stackable and not start.chain.layout.batch_dims:
                 _require_stacks(start, position, link, training=False)
                 _require_stacks(start, position, link, training=True)
-            if callable(type(link.runs).forward_many) and not (position or start.chain.several):
+            if has_forward_many(start.chain):
                 _require_many(start, link)
 
 
@@ -37,7 +38,7 @@ def _require_many(start: Start, link: Link) -> None:
         {key: t.detach().requires_grad_(key in keys) for key, t in member.items()}
         for member in start.variants(3)
     ]
-    many: Any = link.transform.forward_many
+    many = cast(Any, link.transform).forward_many
     found = many([member[chain.name] for member in members], list(map(link.own, members)))
 
     def with_derivatives(weight: Tensor, member: Tensors) -> Tensors:

@@ -284,7 +284,7 @@ def test_a_method_that_is_called_from_outside_writes_a_copy(method):
     assert_close(case.params, before, atol=0, rtol=0)
 
 
-def test_a_write_that_was_not_foreseen_is_reported_with_its_way_out():
+def test_a_write_that_was_not_foreseen_goes_to_a_copy():
     class Hidden(nn.Linear):
         def forward(self, x):
             nn.init.constant_(self._parameters["bias"], 1.0)
@@ -292,7 +292,6 @@ def test_a_write_that_was_not_foreseen_is_reported_with_its_way_out():
 
     layer = Hidden(2, 2)
     params, _ = fr.init(layer, {})
-    fr.reparametrize(layer, params, {"bias": torch.clone})(torch.ones(2))
-    assert torch.equal(params["bias"], layer.bias)
-    with pytest.raises(RuntimeError, match=r"wrote into the originals 'bias'.*torch\.clone"):
-        fr.reparametrize(layer, params, {})(torch.ones(2))
+    for transforms in ({"bias": torch.clone}, {}):
+        fr.reparametrize(layer, params, transforms)(torch.ones(2))
+        assert torch.equal(params["bias"], layer.bias)

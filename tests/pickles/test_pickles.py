@@ -1,4 +1,4 @@
-"""Pickles of the first release open whole, and new ones name nothing that may move."""
+"""Pickles of each release open whole, and new ones name nothing that may move."""
 
 import dataclasses
 import functools
@@ -17,27 +17,32 @@ from functional_reparam import _pickles
 from tests.pickles import cases
 
 HERE = Path(__file__).parent
-PUBLIC = [fr, fr.compress, fr.interop, fr.prune, fr.testing]
+PUBLIC = [fr, fr.compress, fr.func, fr.interop, fr.prune, fr.testing]
+
+
+@pytest.fixture(params=["0.1.0", "0.2.0"])
+def release(request):
+    return request.param
 
 
 @pytest.fixture
-def stored():
-    return torch.load(HERE / "0.1.0.pt", weights_only=False)
+def stored(release):
+    return torch.load(HERE / f"{release}.pt", weights_only=False)
 
 
-def assert_same_outputs(call, which):
-    expected = torch.load(HERE / "0.1.0.expected.pt")
+def assert_same_outputs(call, which, release):
+    expected = torch.load(HERE / f"{release}.expected.pt")
     torch.testing.assert_close(cases.steps(call, expected["tokens"]), expected[which])
 
 
 @pytest.mark.parametrize("which", ["callable", "net"])
-def test_outputs_are_those_of_the_release(stored, which):
-    assert_same_outputs(stored[which], which)
+def test_outputs_are_those_of_the_release(stored, which, release):
+    assert_same_outputs(stored[which], which, release)
 
 
 @pytest.mark.parametrize("which", ["callable", "net"])
-def test_what_was_loaded_can_be_pickled_again(stored, which):
-    assert_same_outputs(pickle.loads(pickle.dumps(stored[which])), which)
+def test_what_was_loaded_can_be_pickled_again(stored, which, release):
+    assert_same_outputs(pickle.loads(pickle.dumps(stored[which])), which, release)
 
 
 def test_an_optimizer_still_holds_the_parameters_of_its_net(stored):
@@ -46,10 +51,10 @@ def test_an_optimizer_still_holds_the_parameters_of_its_net(stored):
 
 
 @pytest.mark.filterwarnings("ignore:Attribute 'net'")
-def test_a_lightning_checkpoint():
-    task = cases.Task.load_from_checkpoint(HERE / "0.1.0.ckpt", weights_only=False)
+def test_a_lightning_checkpoint(release):
+    task = cases.Task.load_from_checkpoint(HERE / f"{release}.ckpt", weights_only=False)
     assert task.hparams.transforms["b.weight"] == fr.DoRA(2)
-    assert_same_outputs(task.net, "net")
+    assert_same_outputs(task.net, "net", release)
 
 
 def test_old_instances_have_the_fields_that_were_added_since(stored):

@@ -148,6 +148,14 @@ def torch_func_stack() -> list[str]:
     return [level.key().name for level in _functorch.get_interpreter_stack() or ()]
 
 
+def flat_vmap(
+    f: Any, size: int, dims: list[Any], leaves: list[Any], spec: Any, randomness: str
+) -> Any:
+    """`torch.func.vmap` on arguments that `check_batched_inputs` has flattened already."""
+    _vmap.lazy_load_decompositions()
+    return _vmap._flat_vmap(f, size, dims, leaves, spec, 0, randomness)
+
+
 def vmap_randomness() -> list[str]:
     """The `randomness=` of each running `vmap`, outermost first."""
     levels: Any = pyfunctorch.retrieve_all_functorch_interpreters()
@@ -283,6 +291,16 @@ def at_most_first_order(tensors: Iterable[Tensor]) -> bool:
     return orders <= 1 and not (
         torch.is_grad_enabled() and any(unwrapped(tensor).requires_grad for tensor in tensors)
     )
+
+
+def count_derivatives(tensors: Iterable[Tensor]) -> int:
+    """How many derivatives can be taken in these tensors. Ordinary autograd counts as two."""
+    layers = [wrappers(tensor) for tensor in tensors]
+    levels = {
+        _functorch.maybe_get_level(t) for each in layers for t in each[:-1] if t.requires_grad
+    }
+    is_recorded = torch.is_grad_enabled() and any(each[-1].requires_grad for each in layers)
+    return len(levels) + max(torch_func_stack().count("Jvp"), in_forward_mode()) + 2 * is_recorded
 
 
 def is_differentiated(tensor: Tensor) -> bool:

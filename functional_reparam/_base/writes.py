@@ -27,6 +27,11 @@ def is_in_place(func: Any) -> bool:
     return func == SET_DATA or (bool(_IN_PLACE.fullmatch(name)) and name != "requires_grad_")
 
 
+def may_write(func: Any) -> bool:
+    """Whether a function may write an argument even if it is given no keyword."""
+    return is_in_place(func) or func in _STATISTICS
+
+
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
     """The tensors that a call may write, as a `TorchFunctionMode` is told of it."""
     if is_in_place(func) or kwargs.get("inplace"):

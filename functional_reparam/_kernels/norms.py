@@ -89,7 +89,7 @@ def _beyond_first_order(fused: Callable[..., Tensor], plain: Callable[..., Tenso
     def chosen(*args: Any, **kwargs: Any) -> Tensor:
         # Under vmap alone, ordinary autograd records the fused kernel, and has its derivatives.
         only_batched = set(private.torch_func_stack()) == {"Vmap"} and not private.in_forward_mode()
-        is_right = only_batched or private.at_most_first_order(tensors_in((args, kwargs)))
+        is_right = only_batched or private.count_derivatives(tensors_in((args, kwargs))) <= 1
         output = (fused if is_right else plain)(*args, **kwargs)
         return output if plain is _layer_norm else _with_ordered_gradient(output, fused)
 

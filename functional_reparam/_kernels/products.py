@@ -32,7 +32,7 @@ def _grouped_mm(
     # Each member has a routing of its own, so every expert takes all tokens.
     chosen = (torch.arange(len(tokens), device=offs.device)[:, None] >= offs).sum(1, keepdim=True)
     parts = [torch.where(chosen == i, tokens, 0) @ expert for i, expert in enumerate(experts)]
-    return sum(parts[1:], parts[0])
+    return sum(parts[1:], start=parts[0])  # type: ignore[no-any-return]
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:

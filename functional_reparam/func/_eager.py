@@ -255,7 +255,7 @@ def _pull(
         # Given edges and no tensors, torch leaves the mode on, which a checkpoint needs again.
         ends: Any = [list(map(get_gradient_edge, tensors)) for tensors in (outputs, xs)]
         pull = functools.partial(torch.autograd.grad, create_graph=create_graph, allow_unused=True)
-        found = Run([], owns_backward=True).call(lambda: pull(ends[0], ends[1], cotangents))  # type: ignore[arg-type]
+        found = Run([], owns_backward=True).call(lambda: pull(ends[0], ends[1], cotangents))
     return [torch.zeros_like(x) if g is None else g for x, g in zip(xs, found, strict=True)]
 
 

@@ -90,7 +90,10 @@ class Results:
         leaves, spec = pytree.tree_flatten(output)
         if isinstance(output, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1:
             out_dims = out_dims[0]
-        dims = private.broadcast_to_leaves(out_dims, spec)
+        is_one = isinstance(out_dims, int)
+        dims: Any = (
+            [out_dims] * len(leaves) if is_one else private.broadcast_to_leaves(out_dims, spec)
+        )
         if dims is None:
             raise ValueError(
                 f"out_dims={out_dims} is not compatible with the structure of the output, {spec}."

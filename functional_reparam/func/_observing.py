@@ -10,7 +10,7 @@ from torch import Tensor
 from .._base import torch_private as private
 from .._base.draws import Draws
 from .._base.tensors import is_inexact, surely_differ, tensors_in
-from .._base.writes import GET_DATA, SET_DATA, is_in_place, written_by
+from .._base.writes import GET_DATA, SET_DATA, is_in_place, may_write, written_by
 from .._kernels.mode import REPLACEMENTS, StandIns, in_mode
 
 _Result = TypeVar("_Result")
@@ -51,7 +51,10 @@ class Run:
         levels: The `vmap` levels that belong to this run.
         owns_backward: Whether any backward pass through the run is observed too.
         aliased: The places in `tensors` of those whose `.data` it has used.
+        follows: Whether `after` must be told of every operator.
     """
+
+    follows = False
 
     def __init__(self, tensors: list[Tensor], owns_backward: bool = False) -> None:
         self.tensors, self.levels, self.owns_backward = tensors, list[int](), owns_backward
@@ -104,17 +107,20 @@ class Run:
             return in_mode(_Observer([self]), function)
         outer = mode.runs
         try:
-            mode.runs = [*outer, self]
+            mode.observe([*outer, self])
             return function()
         finally:
-            mode.runs = outer
+            mode.observe(outer)
 
 
 class _Observer(StandIns):
     """Lets Python read what all members agree on, and tells the runs of draws and writes."""
 
     def __init__(self, runs: list[Run]) -> None:
-        self.runs = runs
+        self.observe(runs)
+
+    def observe(self, runs: list[Run]) -> None:
+        self.runs, self.follows = runs, any(run.follows for run in runs)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -122,6 +128,12 @@ class _Observer(StandIns):
         kind = _kind_of(func)
         if kind == "attribute":
             return func(*args)
+        if kind == "ordinary" and not (kwargs or self.follows):  # Most calls, by a short way.
+            try:
+                return func(*args)
+            except RuntimeError as error:
+                if is_out_of_memory(error):
+                    raise
         if kind == "read":
             return func(self._agreed(args[0]))
         kwargs = kwargs or {}
@@ -213,10 +225,12 @@ def _groups(values: Tensor) -> list[list[int]]:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of(func: Any) -> str:
-    """One of "read", "attribute", or "" for an operator."""
+    """One of "read", "attribute", "ordinary", or "special" for an operator that needs a look."""
     if func in _READS:
         return "read"
-    return "attribute" if getattr(func, "__name__", "") == "__get__" and func != GET_DATA else ""
+    if func in REPLACEMENTS or may_write(func) or func in (torch.autograd.grad, Tensor.backward):
+        return "special"
+    return "attribute" if getattr(func, "__name__", "") == "__get__" else "ordinary"
 
 
 def _slice_bounds(args: Any) -> Iterator[Tensor]:

@@ -53,6 +53,8 @@ class Method(Protocol):
 class _Following(Run):
     """A run on detached tensors, which notes the results that would have needed a gradient."""
 
+    follows = True
+
     def __init__(self, tensors: list[Tensor], is_tracked: list[bool]) -> None:
         super().__init__(tensors, owns_backward=True)
         plain = map(private.unwrapped, compress(tensors, is_tracked))
@@ -83,8 +85,8 @@ class _Following(Run):
                 if not kept:
                     return
         raise RuntimeError(
-            f"The function under fr.func.remat leaves a tensor of shape {tuple(kept[0])} behind, as "
-            "a hook or an attribute does, and no gradient would flow through it. Return it, or "
+            f"The function under fr.func.remat leaves a tensor of shape {tuple(kept[0])} behind, "
+            "as a hook or an attribute does, and no gradient would flow through it. Return it, or "
             "detach it."
         )
 

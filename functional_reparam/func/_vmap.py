@@ -75,6 +75,7 @@ def vmap(
         if not len(members):
             return torchs(*args, **kwargs)
         call = MappedCall(f, kwargs, out_dims, randomness)
+        call.has_parts = chunk_size is not None
         output = call.joined(members.chunks(chunk_size), 0).output()
         call.warn_of_loops(warned)
         return output
@@ -90,14 +91,15 @@ class _BatchedRun(Run):
             again only when the members disagree on it would make the commoner outcome commoner
             still. Which values are random shows in a level of one member, in which nothing but
             the draws is batched.
-        batches_blanks: A result of `torch.zeros` or the like can then take batched values in place.
+        follows: Batch each result of `torch.zeros` or the like, so that it can take batched values
+            in place.
     """
 
-    is_different = marks_draws = wants_marks = batches_blanks = False
+    is_different = marks_draws = wants_marks = False
     carrier: Tensor  # Any tensor that is batched in the run's level.
 
     def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
-        if not (self.batches_blanks and func in _BLANKS) or result.requires_grad:
+        if not (self.follows and func in _BLANKS) or result.requires_grad:
             return result
         # An autograd.Function runs its forward below the level.
         is_inside = "Vmap" in private.torch_func_stack()[self.levels[0] - 1 :][:1]
@@ -121,6 +123,7 @@ class MappedCall:
         self, f: Callable[..., Any], kwargs: dict[str, Any], out_dims: Any, randomness: str
     ) -> None:
         self.f, self.kwargs, self.out_dims, self.randomness = f, kwargs, out_dims, randomness
+        self.has_parts = True  # Whether another run may follow one that has finished.
         self._loops: dict[str, None] = {}  # Why members had to run alone.
         self._marks_draws = self._batches_blanks = False
         self._written: set[int] = set()  # The leaves that finished runs have written.
@@ -151,7 +154,7 @@ class MappedCall:
             return self._alone(members)
         run, has_changed = self._begin(_BatchedRun, members)
         run.is_different, run.marks_draws = self.randomness == "different", self._marks_draws
-        run.batches_blanks = self._batches_blanks
+        run.follows = self._batches_blanks
         groups, cause = None, None
         try:
             results = self._together(run, members)
@@ -174,7 +177,7 @@ class MappedCall:
             raise RuntimeError(self._written_too_early(run, members))
         run.draws.rewind()
         self._marks_draws |= run.wants_marks
-        if (run.marks_draws, run.batches_blanks) != (self._marks_draws, self._batches_blanks):
+        if (run.marks_draws, run.follows) != (self._marks_draws, self._batches_blanks):
             return self.results(members, splits)
         if groups is None or splits >= _MOST_SPLITS:
             groups = [[member] for member in range(len(members))]
@@ -192,24 +195,21 @@ class MappedCall:
         return kind(tensors + take_apart(others)[0]), watch_structure(others)
 
     def _together(self, run: _BatchedRun, members: Members) -> Results:
-        places = [place for place, dim in enumerate(members.dims) if dim is not None]
         found: list[Results] = []
 
-        def marked(*batched: Tensor) -> list[Tensor]:
+        def body(*args: Any) -> list[Tensor]:
             run.levels.append(private.current_level())
             if run.marks_draws and len(run.levels) == 1:
-                once = torch.func.vmap(lambda _: marked(*batched), randomness="different")
+                once = torch.func.vmap(lambda _: body(*args), randomness="different")
                 return [tensor.squeeze(0) for tensor in once(torch.empty(1))]
-            leaves, run.carrier = list(members.leaves), batched[0]
-            for place, tensor in zip(places, batched, strict=True):
-                leaves[place] = tensor
-            output = run.call(lambda: self.f(*members.spec.unflatten(leaves), **self.kwargs))
-            found.append(Results.of(output, self.out_dims))
+            if run.follows:
+                pairs = zip(private.pytree.tree_leaves(args), members.dims, strict=True)
+                run.carrier = next(leaf for leaf, dim in pairs if dim is not None)
+            found.append(Results.of(run.call(lambda: self.f(*args, **self.kwargs)), self.out_dims))
             return found[0].stacked()
 
-        dims = tuple([members.dims[place] for place in places])
-        mapped = torch.func.vmap(marked, dims, randomness=self.randomness)
-        stacked = mapped(*[members.leaves[place] for place in places])
+        flat = members.dims, members.leaves, members.spec
+        stacked = private.flat_vmap(body, len(members), *flat, self.randomness)
         return found.pop().with_stacked(stacked)
 
     def _alone(self, member: Members) -> Results:
@@ -235,11 +235,16 @@ class MappedCall:
                 self._written.add(places[index])
             elif is_group:  # Once for each group is neither torch's result nor a loop's.
                 raise RuntimeError(self._written_too_early(run, members))
-        if self.randomness != "different" and (run.draws.torch_drew() or run.draws.host_drew()):
+        if (
+            self.has_parts
+            and self.randomness != "different"
+            and (run.draws.torch_drew() or run.draws.host_drew())
+        ):
             self._start, self._end = run.draws, run.draws.now()
         return results
 
     def _apart(self, members: Members, groups: list[list[int]], splits: int) -> Results:
+        self.has_parts = True
         order, sizes = list(chain.from_iterable(groups)), list(map(len, groups))
         if order == sorted(order):
             return self.joined(members.split(sizes), splits)

@@ -64,9 +64,8 @@ class Mask(Transform):
 
     def forward_many(self, xs: list[Tensor], owns: list[Tensors]) -> Sequence[Tensor] | None:
         masks = [own["mask"] for own in owns]
-        if {mask.dtype for mask in masks} != {torch.bool} or len(
-            {(x.dtype, x.device) for x in xs}
-        ) > 1:
+        kinds = {(x.dtype, x.device, mask.dtype) for x, mask in zip(xs, masks, strict=True)}
+        if len(kinds) > 1 or masks[0].dtype != torch.bool:
             return None
         numbers = SPLIT_LIKE(_from_bytes(JOIN(masks), xs[0].dtype), masks)
         return _MaskEach.apply(numbers, *xs)  # type: ignore[no-any-return, no-untyped-call]

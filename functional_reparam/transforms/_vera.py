@@ -64,7 +64,7 @@ class VeRA(Adapter):
             (peer.transform.rank, *rows_shape(*member_of(peer.shape, peer.layout)))
             for peer in ctx.peers()
             if isinstance(peer.transform, VeRA) and len(peer.shape) > 1
-            if any(shared_key(peer.transform, f) == shared_key(self, f) for f in self.traits.shared)
+            if any(shared_key(peer.transform, f) == shared_key(self, f) for f in VeRA.traits.shared)
         ]
         rank, outputs, inputs = map(max, zip(*sizes, strict=True))
 

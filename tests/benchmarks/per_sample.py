@@ -65,8 +65,14 @@ def padded(device, peer):
         net = fr.reparametrize(model, (params, buffers), transforms)
         return cross_entropy(net(tokens[None]).logits[0], label)
 
-    if peer == "loop":
-        return mapped(fr.func.vmap), Side(looped, stored(params, buffers))
+    def over_grad():
+        each = [grad(loss)(params, *row).values() for row in zip(*batch, strict=True)]
+        return list(map(torch.stack, zip(*each, strict=True)))
+
+    if peer != "torch":
+        return mapped(fr.func.vmap), Side(
+            looped if peer == "autograd" else over_grad, stored(params, buffers)
+        )
     return mapped(fr.func.vmap, unpadded), mapped(torch.func.vmap, unpadded)
 
 
@@ -168,7 +174,8 @@ def llama_blocks(device):
 def rows():
     p = functools.partial
     return {
-        "per-sample gradients, padded DistilBERT": ("a loop", p(padded, peer="loop")),
+        "per-sample gradients, padded DistilBERT": ("a loop over grad", p(padded, peer="grad")),
+        "per-sample gradients, padded, beside autograd": ("a loop", p(padded, peer="autograd")),
         "per-sample gradients, unpadded DistilBERT": ("torch's vmap", p(padded, peer="torch")),
         "per-sample gradients, narrow": ("torch's vmap", narrow),
         "clipped gradients, LoRA and a head": ("peft with Opacus", clipped_lora),

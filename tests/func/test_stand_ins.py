@@ -178,3 +178,24 @@ def test_norms_of_one_image_with_a_permuted_gradient(order, norm, count, memory,
 
     expected = {"weight": (layer(x).detach() * w).sum((0, 2, 3)), "bias": w.sum((0, 2, 3))}
     assert_close(grad(loss)(params), expected)
+
+
+@pytest.mark.parametrize(
+    "norm", [nn.LayerNorm(3), nn.BatchNorm1d(3), nn.InstanceNorm1d(3, affine=True)]
+)
+def test_a_norm_whose_cotangent_alone_is_differentiated_twice(norm):
+    params, buffers = fr.init(norm.double(), {}, requires_grad=False)
+    xs, head = torch.randn(3, 3, 3, 3).double(), torch.randn(3, 3).double()
+
+    def total(head):
+        def loss(params, x):
+            net = fr.reparametrize(norm, (params, buffers), {}, return_updates=True)
+            return (net(x)[0] @ head).sin().sum()
+
+        first, second = torch.vmap(grad(loss, (0, 1)), (None, 0))(params, xs)
+        return first["weight"].sin().sum() + first["bias"].sin().sum() + second.sin().sum()
+
+    assert torch.autograd.gradcheck(total, head.clone().requires_grad_())
+    step = torch.randn_like(head)
+    expected = (total(head + 1e-6 * step) - total(head - 1e-6 * step)) / 2e-6
+    assert_close((grad(total)(head) * step).sum(), expected, atol=1e-6, rtol=1e-6)

@@ -135,7 +135,7 @@ class _Observer(StandIns):
                 if is_out_of_memory(error):
                     raise
         if kind == "read":
-            return func(self._agreed(args[0]))
+            return func(self._agreed(args[0].bool() if func is Tensor.__bool__ else args[0]))
         kwargs = kwargs or {}
         if "generator" in kwargs:
             for run in self.runs:
@@ -214,11 +214,9 @@ _NOT_OURS = (
 
 def _groups(values: Tensor) -> list[list[int]]:
     """The positions along the first dimension that hold equal values, in order."""
-    rows = values.reshape(len(values), -1).cpu()
-    if not rows.numel():
-        return [list(range(len(rows)))]
+    rows = torch.empty(len(values), values[0].numel(), dtype=values.dtype, device="cpu")
     groups: dict[bytes, list[int]] = {}
-    for member, row in enumerate(rows.resolve_conj().contiguous().view(torch.uint8).numpy()):
+    for member, row in enumerate(rows.copy_(values.reshape(rows.shape)).view(torch.uint8).numpy()):
         groups.setdefault(row.tobytes(), []).append(member)
     return list(groups.values())
 

@@ -123,7 +123,7 @@ class Replayed:
         call = functools.partial(run.call, lambda: self.f(*args, **kwargs))
         if stream in self._starts:
             return take_apart(self._again(call, self._starts[stream]))[0]
-        has_changed, output = watch_structure((args, kwargs)), call()
+        has_changed, output = watch_structure((args, kwargs))[1], call()
         if set(run.written()) - (run.aliased if self._is_eager else set()) or has_changed():
             raise RuntimeError(
                 f"The function under fr.func.{self.name} changes one of its arguments, and would "

@@ -58,15 +58,15 @@ def take_apart(tree: Any) -> tuple[list[Tensor], Skeleton]:
     return tensors, Skeleton(tree, tensors)
 
 
-def watch_structure(tree: Any) -> Callable[[], bool]:
-    """Return a function that tells whether a container or object in `tree` has changed since."""
+def watch_structure(tree: Any) -> tuple[list[Tensor], Callable[[], bool]]:
+    """Return a tree's tensors, and a function that tells if its containers or objects changed."""
     tensors, skeleton = take_apart(tree)
 
     def has_changed() -> bool:
         now, rest = take_apart(tree)
         return list(map(id, now)) != list(map(id, tensors)) or not rest.is_like(skeleton)
 
-    return has_changed
+    return tensors, has_changed
 
 
 def _without_tensors(leaf: Any, place_of: Callable[[Tensor], int]) -> tuple[Any, Any]:
@@ -76,7 +76,7 @@ def _without_tensors(leaf: Any, place_of: Callable[[Tensor], int]) -> tuple[Any,
         return None, leaf
     try:
         return _Pickled, _Pickled(leaf, place_of)
-    except (TypeError, pickle.PicklingError):  # Such as a lock or an open file.
+    except Exception:  # A lock, an open file or an iterator, each with an error of its own.
         return None, leaf
 
 

@@ -15,7 +15,7 @@ from .._base import torch_private as private
 from .._base.draws import Draws
 from ._members import Members, Results, differs_by_member, joined, path_of
 from ._observing import Restart, Run, is_out_of_memory
-from ._trees import take_apart, watch_structure
+from ._trees import watch_structure
 
 _Result = TypeVar("_Result")
 # A branch may peel off one member after another. After this many splits a group runs as a loop,
@@ -189,10 +189,8 @@ class MappedCall:
     def _begin(self, kind: type[Any], members: Members) -> tuple[Any, Callable[[], bool]]:
         # Containers among the arguments are rebuilt for each run, but other objects are not.
         others = [leaf for leaf in members.leaves if not isinstance(leaf, Tensor)], self.kwargs
-        tensors = members.tensors()
-        if not (others[0] or self.kwargs):
-            return kind(tensors), lambda: False
-        return kind(tensors + take_apart(others)[0]), watch_structure(others)
+        hidden, has_changed = watch_structure(others)
+        return kind(members.tensors() + hidden), has_changed
 
     def _together(self, run: _BatchedRun, members: Members) -> Results:
         found: list[Results] = []

@@ -15,6 +15,9 @@ from tests.func.helpers import looped
 
 JOBS = ["per_sample", "ensemble", "hessian_product", "maml"]
 RATE, TOLERANCE = 0.01, 2e-3
+# One has a surrogate gradient and one a part under no_grad. Forward over reverse then rightly
+# differs from the loop's double backward, so these take the Hessian product in reverse mode.
+INEXACT_GRADIENT = {"yoso", "hrm_text"}
 
 
 def dot(one, other):
@@ -30,7 +33,7 @@ class Case:
     def __init__(self, name):
         torch.manual_seed(0)
         self.model = model = catalogue.build(name)
-        self.twin = copy.deepcopy(model)
+        self.name, self.twin = name, copy.deepcopy(model)
         trained = {key: value for key, value in model.named_parameters() if value.requires_grad}
         self.transforms = {key: fr.Mask() for key, value in trained.items() if value.ndim > 1}
         params, self.buffers = fr.init(model, self.transforms, requires_grad=False)
@@ -72,7 +75,7 @@ class Case:
             return mapped(grad(loss), (None, 0))(self.params, self.members)
         if job == "ensemble":
             return mapped(torch.func.grad_and_value(loss), (0, None))(self.stack, self.batch)
-        if job == "hessian_product" and not self.has_symmetric_hessian:
+        if job == "hessian_product" and self.name in INEXACT_GRADIENT:
             return grad(lambda p: dot(grad(loss)(p, self.batch), self.direction))(self.params)
         if job == "hessian_product":
             return jvp(lambda p: grad(loss)(p, self.batch), (self.params,), (self.direction,))[1]
@@ -93,11 +96,8 @@ class Case:
         def of_loss(params, batch, **options):
             return gradient(lambda params: self.torchs(params, batch), params, **options)
 
-        def product(direction):
-            def slope(params):
-                return dot(of_loss(params, self.batch, create_graph=True)[0], direction)
-
-            return gradient(slope, self.params)[0]
+        def slope(params):
+            return dot(of_loss(params, self.batch, create_graph=True)[0], self.direction)
 
         def after_a_step(params, support, query):
             step = of_loss(params, support, create_graph=True)[0]
@@ -109,12 +109,7 @@ class Case:
             if job == "ensemble":
                 return looped(lambda params: of_loss(params, self.batch), self.stack)
             if job == "hessian_product":
-                # A surrogate gradient, or a part under no_grad, makes the two orders differ.
-                other = tree_map(lambda x: torch.randn_like(x) * (x != 0), self.direction)
-                found = product(self.direction)
-                gap = dot(found, other) - dot(product(other), self.direction)
-                self.has_symmetric_hessian = gap.abs() < 1e-4 * dot(found, found).sqrt()
-                return found
+                return gradient(slope, self.params)[0]
             each = looped(
                 lambda *t: gradient(lambda p: after_a_step(p, *t), self.params)[0], *self.tasks
             )

@@ -83,6 +83,7 @@ def test_an_empty_batch_and_outputs_that_are_not_mapped():
 
 READS = {
     "if": branching,
+    "truth of a number": lambda x: x if x[0].relu() else -x,
     "item": lambda x: x * (x[0] > 0).item(),
     "int": lambda x: x * int(x[0].sign()),
     "tolist": lambda x: x * sum(x.sign().tolist()),

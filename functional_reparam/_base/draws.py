@@ -1,7 +1,8 @@
 """Noting the state of the random generators, to draw the same numbers again."""
 
+import contextlib
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy
@@ -68,6 +69,20 @@ class Draws:
         finally:
             for source, state in present.items():
                 _set_state(source, state)
+
+
+@contextlib.contextmanager
+def undoing_draws() -> Iterator[None]:
+    """Put every global generator back afterwards, also those that `torch.manual_seed` reaches."""
+    kind, devices = torch.accelerator.current_accelerator(check_available=True), []
+    if kind is not None:
+        count = torch.get_device_module(kind).device_count()
+        devices = [torch.device(kind.type, index) for index in range(count)]
+    before = Draws(devices, hosts=True)
+    try:
+        yield
+    finally:
+        before.rewind()
 
 
 def _state_of(source: Any) -> Any:

@@ -80,6 +80,8 @@ DispatchMode: Any = TorchDispatchMode
 COMPILE_WRAPPER = "OptimizedModule"  # The class of `torch.compile(module)`.
 # Where module.compile() keeps its compiled call, which is bound to that very module.
 COMPILED_CALL = "_compiled_call_impl"
+# What `DataParallel` calls on each module to copy it to another device.
+REPLICATE = "_replicate_for_data_parallel"
 # Rebuilds an RNN's cache of its weights, which would then outlive their call.
 RNN_REFRESH = "_init_flat_weights"
 # What torch's checkpoint and compile wrappers add to the names of the tensors inside them.
@@ -152,7 +154,7 @@ def flat_vmap(
     f: Any, size: int, dims: list[Any], leaves: list[Any], spec: Any, randomness: str
 ) -> Any:
     """`torch.func.vmap` on arguments that `check_batched_inputs` has flattened already."""
-    _vmap.lazy_load_decompositions()
+    _vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
     return _vmap._flat_vmap(f, size, dims, leaves, spec, 0, randomness)
 
 

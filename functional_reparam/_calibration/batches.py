@@ -25,8 +25,13 @@ def network_on(plan: Plan, weights: Tensors, training: bool | None) -> Callable[
     def net(*args: Any, **kwargs: Any) -> Any:
         if not (in_eval and torch.is_grad_enabled()):
             return run(plain, tensors, options, args, kwargs)[0]
-        with torch.backends.cudnn.flags(enabled=False):  # cuDNN has no backward for them then.
+        # cuDNN has no backward for them then. `cudnn.flags` would also rewrite the TF32 settings.
+        was_enabled = torch.backends.cudnn.enabled
+        try:
+            torch.backends.cudnn.enabled = False
             return run(plain, tensors, options, args, kwargs)[0]
+        finally:
+            torch.backends.cudnn.enabled = was_enabled
 
     return net
 

@@ -28,6 +28,7 @@ def ravel(
     a Hessian in it covers the kept entries only. `unravel(vector)` returns the dict again, in which
     the entries left out have their present values. With `unravel(vector, fill=0)` they are zero,
     which makes it linear, as tangents and statistics need. Both work under all of `torch.func`.
+    The vector is on the first tensor's device, and `unravel` returns each part to its own.
 
     An entry is left out when only links that act entry by entry, such as `LoRA` or `Gaussian`, lie
     between it and the mask. Before a `WeightNorm`, for instance, a masked entry still counts.
@@ -59,8 +60,10 @@ def ravel(
         first = _checked(of, first)
         varying = {key: first[key] for key in varying}
     dtype = functools.reduce(torch.promote_types, [tensor.dtype for tensor in varying.values()])
+    device = next(iter(varying.values())).device
+    indices = {key: index.to(varying[key].device) for key, index in indices.items()}
     parts = [
-        (tensor.flatten()[indices[key]] if key in indices else tensor.flatten()).to(dtype)
+        (tensor.flatten()[indices[key]] if key in indices else tensor.flatten()).to(device, dtype)
         for key, tensor in varying.items()
     ]
     sizes = [len(part) for part in parts]
@@ -80,7 +83,7 @@ def ravel(
             )
         result = dict(first)
         for (key, like), part in zip(varying.items(), vector.split(sizes), strict=True):
-            part = (part if like.is_complex() else part.real).to(like.dtype)
+            part = (part if like.is_complex() else part.real).to(like.device, like.dtype)
             if key in indices:  # masked_scatter has no second derivative under vmap.
                 rest = like.detach() if fill is None else torch.full_like(like, fill)
                 part = rest.flatten().scatter(0, indices[key], part)

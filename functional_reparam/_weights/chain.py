@@ -41,6 +41,7 @@ class Link:
         inputs: The keys of its `"input"` fields.
         traits: What it states about itself.
         is_stateful: Whether it has state, and a `step` that may replace it.
+        home: The key whose device it works on, if some of its tensors may be on another.
     """
 
     transform: Transform
@@ -49,9 +50,17 @@ class Link:
     inputs: dict[str, str]
     traits: Traits
     is_stateful: bool
+    home: str | None = None
 
     def own(self, tensors: Mapping[str, Tensor]) -> Tensors:
-        return {field: tensors[key] for field, key in self.keys.items()}
+        own = {field: tensors[key] for field, key in self.keys.items()}
+        return beside(tensors[self.home], own) if self.home and self.home in tensors else own
+
+
+def beside(tensor: Tensor, others: Tensors) -> Tensors:
+    """Bring tensors to the device of one, as when layers on two devices share them."""
+    device = tensor.device
+    return {key: x if x.device == device else x.to(device) for key, x in others.items()}
 
 
 class Chain:
@@ -104,6 +113,14 @@ class Chain:
         self.reads = list(dict.fromkeys([*self.inputs, *owned]))
         self.upstream: dict[str, Chain] = {}
         self.fields = self.declared
+        self._find_home()
+
+    def _find_home(self) -> None:
+        """Tensors that come from other layers may be elsewhere, so an own one gives the device."""
+        own = [key for key in self.declared if key not in self.shared and key not in self.upstream]
+        self._home = own[0] if 0 < len(own) < len(self.reads) else None
+        for link in self.links:
+            link.home = self._home
 
     def _append(self, transform: Transform) -> None:
         ctx, traits = self.context(), traits_of(transform)
@@ -147,6 +164,7 @@ class Chain:
         """Find which of `chains`, all connected already, derive what the links are given."""
         read = [key for key in self.reads if key != self.name and key in chains]
         self.upstream = {key: chains[key] for key in read if chains[key].links}
+        self._find_home()
         self.fields = {}
         for key, field in self.declared.items():
             inner = self.upstream[key].fields if key in self.upstream else {key: field}
@@ -220,7 +238,11 @@ class Chain:
 
     def input(self, given: Mapping[str, Tensor]) -> Any:
         """What the first link is given."""
-        return tuple([given[key] for key in self.inputs]) if self.several else given[self.name]
+        if not self.several:
+            return given[self.name]
+        if self._home and self._home in given:
+            given = beside(given[self._home], {key: given[key] for key in self.inputs})
+        return tuple([given[key] for key in self.inputs])
 
     def derive(
         self, given: Mapping[str, Tensor], ctx: Context, stop: int | None = None

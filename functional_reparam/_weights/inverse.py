@@ -11,7 +11,7 @@ from .._base.errors import describe, require_generator
 from .._base.protocol import Context, Tensors
 from .._base.tensors import decoded, differs, is_encoded, is_same
 from .._base.torch_private import any_in_batch, has_values, versions
-from .chain import Chain, Link
+from .chain import Chain, Link, beside
 from .keys import key_of
 from .members import around
 
@@ -135,7 +135,7 @@ def _invert(
     tensors = _checked(chain, x, tensors)
 
     # The forwards get a copy, because `x` may be the module's own weight.
-    copies = [part.clone() for part in (x if isinstance(x, tuple) else (x,))]
+    copies = [part.to(weight.device, copy=True) for part in (x if isinstance(x, tuple) else (x,))]
     x, unwritten = tuple(copies) if isinstance(x, tuple) else copies[0], versions(copies)
     states = [key for key, field in chain.declared.items() if field.role == "state"]
     for link, target in zip(chain.links, targets, strict=True):
@@ -143,7 +143,7 @@ def _invert(
         if state and link is not chain.links[0] and (not has_values(x) or differs(x, target)):
             # An earlier link projected the weight, so this state was fitted to another input.
             tensors |= _refitted(chain, link, x, link.own(tensors), state, ctx)
-        x, _ = chain.run(link, x, _owned(link, held | tensors), ctx)
+        x, _ = chain.run(link, x, beside(weight, _owned(link, held | tensors)), ctx)
         if versions(copies) != unwritten:
             raise ValueError(
                 f"{chain.title(link.transform)} changes its input in place, which would change the "
@@ -179,7 +179,9 @@ def _invert_link(
     kept = {
         field: held[key] for field, key in fields.items() if key in held and key in chain.declared
     }
-    x, own = _inverse_of(chain, link, weight, own, kept, ctx)
+    x, own = _inverse_of(
+        chain, link, weight, own and beside(weight, own), beside(weight, kept), ctx
+    )
     if kept.keys() & link.inputs.keys():
         x = tuple(kept.get(field, part) for field, part in zip(link.inputs, x, strict=False))
     dropped = link.inputs.keys() | {f for f, key in link.keys.items() if key not in chain.declared}

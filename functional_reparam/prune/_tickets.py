@@ -205,9 +205,9 @@ def rewind(
 
     Args:
         module: The program.
-        originals: Its present tensors, of which only the masks are read.
+        originals: Its present tensors, which give the masks and the devices.
         transforms: Its transforms.
-        snapshot: Earlier originals, kept with `fr.clone`.
+        snapshot: Earlier originals, kept with `fr.clone`, or on the host with `fr.to`.
 
     Examples:
         >>> layer, transforms = nn.Linear(4, 2), {"weight": fr.Mask()}
@@ -229,7 +229,8 @@ def rewind(
             "the transforms that made them."
         )
     source = then | {key: now[key] for key in keys}
-    leaves = {key: renewed(source[key].detach().clone(), then[key], "rewind", key) for key in then}
+    copies = {key: source[key].detach().to(now[key].device, copy=True) for key in then}
+    leaves = {key: renewed(copies[key], then[key], "rewind", key) for key in then}
     return replaced(snapshot, leaves)
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.torch_private import (
+    REPLICATE,
     RNN_NAMES,
     RNN_REFRESH,
     RNN_WEIGHT_REFS,
@@ -95,10 +96,17 @@ def _new_subclass(base: Any, recipe: Recipe) -> Any:
     if recipe.borrows:
         body["parameters"] = _with_borrowed(base)
     if recipe.is_root:
-        body |= METHODS | {"_watch_gradients": watch_gradients}
+        body |= METHODS | {"_watch_gradients": watch_gradients, REPLICATE: _refuse_data_parallel}
     if recipe.is_root and hasattr(base, "save_pretrained"):
         body["save_pretrained"] = saving_originals(base.save_pretrained)
     return type(base)(base.__name__, (base,), body)
+
+
+def _refuse_data_parallel(self: nn.Module) -> None:
+    raise TypeError(
+        "DataParallel cannot copy the result of fr.as_module to several devices, since it sets "
+        "weights that are derived. Use DistributedDataParallel."
+    )
 
 
 def _pickling(base: Any, recipe: Recipe) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._base.draws import undoing_draws
 from .._base.errors import describe, suggest
 from .._weights.plan import Plan
 from . import _composition, _fast_paths, _values
@@ -115,7 +116,7 @@ def check_transform(
         transform, layer, name, constraint, members, definition, overrides or {}, dtypes, backend
     )
     failures: dict[str, Exception] = {}
-    with torch.random.fork_rng(range(torch.cuda.device_count())), torch.enable_grad():
+    with undoing_draws(), torch.enable_grad():
         _require_arguments(subject)
         for check in chosen:
             torch.manual_seed(0)

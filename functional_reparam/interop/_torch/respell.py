@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base.draws import undoing_draws
 from ..._base.protocol import Tensors
 from ..._weights.chain import Chain
 from ..._weights.foreign.adapt import FunctionTransform, ModuleTransform
@@ -109,7 +110,7 @@ class Speller:
     def _orthogonal(self, link: Orthogonal, original: Form, base: str) -> None:
         weight = self._value()
         theirs: Any = torch_orthogonal(weight, link.map, self.like[base].to(weight))
-        with torch.random.fork_rng(range(torch.cuda.device_count())):  # It completes the base.
+        with undoing_draws():  # It completes the base.
             self.written[original.leaf] = theirs.right_inverse(weight)
         self.written[base] = theirs.base
 

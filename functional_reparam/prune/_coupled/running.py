@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..._base import torch_private as private
+from ..._base.draws import undoing_draws
 from ..._base.protocol import Tensors
 from ..._base.tensors import tensors_in, widen
 from ..._calibration.batches import call
@@ -120,16 +121,11 @@ def _are_one(one: Tensor, other: Tensor) -> bool:
 @contextlib.contextmanager
 def _seeded() -> Iterator[None]:
     """Make torch, numpy and `random` draw the same in each call, and leave them as they were."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
-        try:
-            torch.manual_seed(0)
-            np.random.seed(0)
-            random.seed(0)
-            yield
-        finally:
-            np.random.set_state(numpy_state)
-            random.setstate(python_state)
+    with undoing_draws():
+        torch.manual_seed(0)
+        np.random.seed(0)
+        random.seed(0)
+        yield
 
 
 def _copied(value: Any) -> Any:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import functional_reparam as fr
 from tests.stateful.models import train
 
 if not torch.distributed.is_available():
@@ -88,3 +89,15 @@ def test_the_example(tmp_path, layout, share):
     assert "sparsity: 0.800" in printed
     held, total = map(int, re.search(r"rank 0: (\d+) of (\d+)", printed).groups())
     assert held == share * total
+
+
+def test_data_parallel_is_refused_by_name(monkeypatch):
+    """torch's own `replicate`, with a copy in place of its broadcast between GPUs."""
+    replicating = sys.modules["torch.nn.parallel.replicate"]
+    monkeypatch.setattr(
+        replicating, "_broadcast_coalesced_reshape", lambda xs, devices, detach=False: [xs, xs]
+    )
+    layer, transforms = torch.nn.Linear(2, 2), {"weight": fr.Mask()}
+    assert len(replicating.replicate(layer, [0, 1])) == 2
+    with pytest.raises(TypeError, match="Use DistributedDataParallel"):
+        replicating.replicate(fr.as_module(layer, fr.init(layer, transforms), transforms), [0, 1])

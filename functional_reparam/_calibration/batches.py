@@ -36,6 +36,12 @@ def network_on(plan: Plan, weights: Tensors, training: bool | None) -> Callable[
     return net
 
 
+def told_apart(plan: Plan, weights: Tensors) -> Tensors:
+    """Return the weights as distinct objects, though `From` may give its very source."""
+    readers = [name for name, chain in plan.chains.items() if chain.sources]
+    return weights | {name: weights[name].detach() for name in readers}
+
+
 def each(batches: Iterable[Any], title: str, progress: bool) -> Iterator[Any]:
     """The batches, of which there must be at least one, with a progress bar."""
     if isinstance(batches, (Tensor, Mapping, str)) or not (

@@ -5,6 +5,7 @@ projections, and would have to guess what a layer does to its argument. So the p
 are watched, and each weight is followed through the views and casts on its way to them.
 """
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,11 +13,12 @@ from typing import Any, cast
 
 import optree
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from .._base.protocol import Tensors
+from .._batch.padding import Padding
 from .._kernels import recurrent
 from .._kernels.attention import attention_with
 from .._kernels.products import by_expert
@@ -86,18 +88,20 @@ class Watcher(TorchFunctionMode):
     A mode is private to its thread, and turns off attention's fused path.
 
     Args:
+        module: The program, whose interface says what a batch's masks go with.
         weights: By name, the very tensors that the module runs on.
         refusal: How an error begins, before the name of a weight that cannot be followed.
     """
 
-    def __init__(self, weights: Tensors, refusal: str) -> None:
+    def __init__(self, module: nn.Module, weights: Tensors, refusal: str) -> None:
         super().__init__()
-        self.weights, self.refusal = weights, refusal
+        self.module, self.weights, self.refusal = module, weights, refusal
+        self.padding: Padding | None = None
         self.uses: dict[int, Use] = {}
         self.altered: dict[int, Use] = {}
 
     def product(self, use: Use, product: Product) -> None:
-        """A weight has been multiplied."""
+        """A weight has been multiplied. Inputs that are padding have been set to zero."""
         raise NotImplementedError
 
     def lookup(self, use: Use, pick: Callable[[Tensor], Tensor]) -> None:
@@ -108,9 +112,13 @@ class Watcher(TorchFunctionMode):
         """Run one batch."""
         self.uses = {id(w): Use(w, name, lambda x: x) for name, w in self.weights.items()}
         self.altered = {}
+        padding = Padding()
+        marked = padding.mark(self.module, batch)
+        self.padding = None if marked is None else padding
         # A compiled submodule would try to trace the watcher.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), self:
-            call(net, batch)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            with self.padding or contextlib.nullcontext(), self:
+                call(net, batch if marked is None else marked)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -128,9 +136,9 @@ class Watcher(TorchFunctionMode):
         if func in _PRODUCTS:
             self._product(func, args, kwargs)
         elif func is functional.embedding and id(args[1]) in self.uses:
-            self.lookup(self.uses[id(args[1])], lambda weight: weight[args[0]])
+            self._lookup(self.uses[id(args[1])], args[0], lambda weight: weight[args[0]])
         elif args and id(args[0]) in self.uses and _is_lookup(func, args):
-            self.lookup(self.uses[id(args[0])], lambda weight: func(weight, *args[1:], **kwargs))
+            self._lookup(self.uses[id(args[0])], args[-1], lambda w: func(w, *args[1:], **kwargs))
         elif args and id(args[0]) in self.uses and (func in _VIEWS or func in _COPIES):
             self._follow(func, args, kwargs, result)
         elif isinstance(result, Tensor):
@@ -170,8 +178,33 @@ class Watcher(TorchFunctionMode):
         bias = _BIAS.get(func, (2, "bias")) if has_bias else ()
         for position, (path, leaf) in enumerate(zip(paths, leaves, strict=True)):
             if id(leaf) in self.uses and path[1] not in bias:
-                product = Product(func, leaves, position, path, structure.unflatten)
-                self.product(self.uses[id(leaf)], product)
+                use, inputs = self.uses[id(leaf)], list(leaves)
+                for other, x in enumerate(leaves):
+                    if isinstance(x, Tensor) and other != position and paths[other][1] not in bias:
+                        dims = _summed(func, x, leaf, is_left=other < position)
+                        inputs[other] = self._without_padding(use, x, dims)
+                with self._unlabelled():
+                    self.product(use, Product(func, inputs, position, path, structure.unflatten))
+
+    def _without_padding(self, use: Use, x: Tensor, dims: list[int] | None) -> Tensor:
+        if self.padding is None:
+            return x
+        is_real = self.padding.is_real(x, dims, use.name, self.refusal)
+        with self._unlabelled():
+            return torch.where(is_real, x, 0)
+
+    def _lookup(self, use: Use, indices: Tensor, pick: Callable[[Tensor], Tensor]) -> None:
+        def of_real(weight: Tensor) -> Tensor:
+            assert self.padding is not None
+            return (
+                pick(weight) * self.padding.is_real(indices, [], use.name, self.refusal)[..., None]
+            )
+
+        with self._unlabelled():
+            self.lookup(use, pick if self.padding is None else of_real)
+
+    def _unlabelled(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.padding is None else self.padding.paused()
 
     def _grouped(self, *args: Any, offs: Tensor | None = None, **kwargs: Any) -> None:
         """Report torch's product of sorted tokens and stacked experts in plain operators."""
@@ -183,6 +216,18 @@ class Watcher(TorchFunctionMode):
             self._product(torch.bmm, (tokens, experts), {})
         elif (tokens.ndim, experts.ndim) == (2, 3):
             self._product(by_expert, (tokens, experts, ends.tolist()), {})
+
+
+def _summed(func: Any, x: Tensor, weight: Tensor, is_left: bool) -> list[int] | None:
+    """The dimensions of `x` that make up one input to the weight, or None if they vary."""
+    name = func.__name__
+    if name in ("einsum", "tensordot"):
+        return None
+    if name.startswith("conv"):  # A wider kernel takes in real tokens and padding together.
+        channels = x.ndim - weight.ndim + 1
+        return list(range(channels, x.ndim)) if max(weight.shape[2:]) > 1 else [channels]
+    is_left = is_left != (name == "__rmatmul__") or name in ("linear", "bilinear")
+    return [-1] if is_left or x.ndim < 2 else [-2]
 
 
 def _is_lookup(func: Any, args: Any) -> bool:

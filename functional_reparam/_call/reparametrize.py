@@ -13,9 +13,9 @@ from .._base.globs import Patterns, as_patterns
 from .._base.protocol import Tensors
 from .._base.torch_private import BEFORE_2_13, break_graph, in_backward, never_traced, unseen
 from .._base.tree import clone
+from .._batch.members import check_members
 from .._modules.survey import Survey
 from .._replica.replica import copy_module
-from .._weights.deferred.rows import check_members
 from .._weights.plan import Plan
 from .._weights.plan_cache import cached_plan, surely_fits
 from .options import Options

@@ -8,6 +8,7 @@ from torch import nn
 from torch.func import functional_call
 
 from .._base.protocol import Tensors
+from .._batch.rows import MixedBatch
 from .._replica.replica import Replica
 from .._weights.plan import Plan
 from .guards import Guard
@@ -30,16 +31,27 @@ def run(
     is_eager = not torch.compiler.is_compiling()
     named = plan.survey.fact(named_blocks, options.remat) if options.remat and is_eager else []
     blocks = [plan.survey.modules[i] for i in named] + checkpointing(plan.survey.modules * is_eager)
+    mixed = None
+    if options.rows is not None:
+        mixed = MixedBatch(plan, tensors, options.rows, tuple(writes.parameters))
+        tensors = mixed.tensors
     weights = CallWeights(plan, tensors, options, writes.parameters, blocks, arguments)
+    if mixed is not None:
+        mixed.take_over(weights, weights._rows)
     state = CallState(weights, writes, arguments)
 
     replica = Replica(plan.survey, weights.seated() | state.copies, options.training)
     weights.prepare(replica.modules)
+    if mixed is not None:
+        mixed.prepare(replica.modules)
     recompute_blocks(replica.modules, named)
     state.watch(replica.modules)
 
     def forward() -> Any:
-        return _forward(replica.modules, weights, state, options.method, *arguments)
+        call = functools.partial(_forward, replica.modules, weights, state, options.method)
+        if mixed is None:
+            return call(*arguments)
+        return mixed.run(call, (options.method, replica.modules[0].training), *arguments)
 
     output = replica.run(lambda: weights.run(lambda: on_trial(forward, state, options.method)))
     return guard.check(output, replica.modules), state.updates(options)

@@ -1,7 +1,7 @@
 """`XᵀX` of the inputs that each weight multiplies."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,14 +16,14 @@ from .._base.layout import member_of
 from .._base.protocol import Tensors
 from .._base.rows import known_layout, rows_shape
 from .._base.tensors import refuse_sharded, widen
-from .._calibration.batches import each, network_on
+from .._calibration.batches import each, network_on, told_apart
 from .._calibration.watching import Product, Use, Watcher
 from .._kernels.products import by_expert
 from .._weights.chain import Chain
 from .._weights.derive import derive_all
 from .._weights.plan import Plan, bind
 
-_MATRIX_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm")
+_MATRIX_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv")
 
 
 def hessians(
@@ -36,9 +36,10 @@ def hessians(
 ) -> dict[str, Tensor]:
     """Return `XᵀX` for each transformed matrix or kernel, where `X` has a row for each input to it.
 
-    The batches run in eval mode on the derived weights. Rows that a batch's `attention_mask` marks
-    as padding are left out, except in routed experts. A convolution's rows are its patches. The
-    result is (in, in), after one dimension for a convolution's groups or a stack's `batch_dims`.
+    The batches run in eval mode on the derived weights. Each token is followed from the batch to
+    the layer, and those that an `attention_mask` marks as padding are left out. A layer whose input
+    cannot be matched to the mask is an error. A convolution's rows are its patches. The result is
+    (in, in), after one dimension for a convolution's groups or a stack's `batch_dims`.
 
     Args:
         module: The program.
@@ -112,9 +113,10 @@ def hessian_shape(chain: Chain) -> tuple[int, ...]:
 
 def measure(plan: Plan, weights: Tensors, chains: list[Chain], batches: Iterable[Any]) -> Tensors:
     """The Hessians by first name, of the module on these very weights."""
-    net, watcher = network_on(plan, weights, training=False), _Products(weights, chains)
+    weights = told_apart(plan, weights)
+    net = network_on(plan, weights, training=False)
+    watcher = _Products(plan.survey.modules[0], weights, chains)
     for batch in batches:
-        watcher.masks = _token_masks(batch)
         watcher.watch(net, batch)
     unseen = [name for name, found in watcher.sums.items() if not found.any()]
     if unseen:
@@ -130,22 +132,11 @@ def measure(plan: Plan, weights: Tensors, chains: list[Chain], batches: Iterable
     return watcher.sums
 
 
-def _token_masks(batch: Any) -> list[Tensor]:
-    """For each sequence of a batch, the tokens that are not padding."""
-    if not isinstance(batch, Mapping):
-        return []
-    masks = [batch.get("attention_mask"), batch.get("decoder_attention_mask")]
-    if masks[1] is None and isinstance(batch.get("decoder_input_ids"), Tensor):
-        masks[1] = torch.ones_like(batch["decoder_input_ids"])
-    return [mask != 0 for mask in masks if isinstance(mask, Tensor) and mask.ndim == 2]
-
-
 class _Products(Watcher):
-    def __init__(self, weights: Tensors, chains: list[Chain]) -> None:
-        super().__init__(
-            {chain.name: weights[chain.name] for chain in chains}, "No Hessian can be taken for"
-        )
-        self.chains, self.masks = {chain.name: chain for chain in chains}, list[Tensor]()
+    def __init__(self, module: nn.Module, weights: Tensors, chains: list[Chain]) -> None:
+        watched = {chain.name: weights[chain.name] for chain in chains}
+        super().__init__(module, watched, "No Hessian can be taken for")
+        self.chains = {chain.name: chain for chain in chains}
         self.sums = {
             chain.name: widen(weights[chain.name].new_zeros(())).new_zeros(hessian_shape(chain))
             for chain in chains
@@ -168,12 +159,17 @@ class _Products(Watcher):
         """Each member or group that the product reaches, with its rows of inputs."""
         name, chain = product.func.__name__, self.chains[use.name]
         args, kwargs = product.arguments(product.leaves)
-        x = product.leaves[product.position - 1] if product.position else None
+        operands = [i for i, leaf in enumerate(product.leaves) if isinstance(leaf, Tensor)][-2:]
+        is_first = name in _MATRIX_PRODUCTS and product.position == operands[0]
+        x = product.leaves[operands[1] if is_first else product.position - 1]
+        x = x if is_first or product.position else None
         if name.startswith("conv") and isinstance(x, Tensor) and use.tensor.shape == chain.shape:
             return enumerate(_patches(product.func, x, chain, args[3:], kwargs))
         members, inputs = self._coordinates(use, chain)
         if product.func is functional.linear:
             members, inputs = members.mT, inputs.mT
+        elif is_first and inputs.ndim > 1:  # W x is the transpose of xᵀ Wᵀ.
+            members, inputs, x = members.mT, inputs.mT, x.mT if x.ndim > 1 else x
         is_known = product.func in (functional.linear, by_expert) or name in _MATRIX_PRODUCTS
         size = chain.shape[chain.layout.in_dim]
         if not (
@@ -191,11 +187,10 @@ class _Products(Watcher):
         if product.func is by_expert:
             return zip(indices, x[: args[2][-1]].tensor_split(args[2][:-1]), strict=True)
         if members.ndim > 2:
-            parts = x.expand(*members.shape[:-2], *x.shape[-2:]).flatten(0, -3)
-            return zip(indices, parts, strict=True)
-        return iter(
-            [(indices[0], x.reshape(-1, size) if chain.layout.batch_dims else self._tokens(x))]
-        )
+            stack = torch.broadcast_shapes(members.shape[:-2], x.shape[:-2])
+            parts = x.expand(*stack, *torch.atleast_2d(x).shape[-2:]).flatten(0, -3)
+            return zip(members[..., 0, 0].expand(stack).flatten().tolist(), parts, strict=True)
+        return iter([(indices[0], x.reshape(-1, size))])
 
     def _coordinates(self, use: Use, chain: Chain) -> tuple[Tensor, Tensor]:
         """For each entry of the operand, which member and which input it belongs to."""
@@ -208,12 +203,6 @@ class _Products(Watcher):
         device = use.tensor.device
         members, inputs = (use.view(t.to(device).expand(shape)).cpu() for t in (members, inputs))
         return members, inputs
-
-    def _tokens(self, x: Tensor) -> Tensor:
-        """The rows that are not padding. One that fits two sequences must be padding in both."""
-        fitting = [m.flatten() for m in self.masks if x.shape[:-1] in (m.shape, (m.numel(),))]
-        rows = x.reshape(-1, x.shape[-1])
-        return rows[torch.stack(fitting).any(0).to(x.device)] if fitting else rows
 
 
 def _patches(

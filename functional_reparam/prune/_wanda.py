@@ -18,7 +18,7 @@ from .._base.errors import listing
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import squared
-from .._calibration.batches import each, network_on
+from .._calibration.batches import each, network_on, told_apart
 from .._calibration.watching import Product, Use, Watcher
 from ._calibration import derived_weights, unrounded
 from ._targets import Target, Targets, anywhere
@@ -39,7 +39,7 @@ def wanda_scores(
 
     The batches run in eval mode on a replica, with the present masks. A shared or tied weight
     adds up all its uses, and an embedding's inputs are one-hot. The paper prunes these scores
-    with `over="output"`.
+    with `over="output"`. Padding is left out, as in `fr.compress.hessians`.
 
     In a stack of experts, one that no token reached draws a warning, and is scored on the mean
     inputs of the others.
@@ -67,9 +67,9 @@ def wanda_scores(
         {'weight': tensor([[2., 5.]])}
     """
     targets = Targets(module, originals, transforms, only)
-    weights = derived_weights(targets)
+    weights = told_apart(targets.plan, derived_weights(targets))
     chosen = {target.name: weights[target.chain.name] for target in targets.chosen}
-    net, squares = network_on(targets.plan, weights, training=False), _Squares(chosen)
+    net, squares = network_on(targets.plan, weights, training=False), _Squares(module, chosen)
     for batch in each(batches, "Wanda", progress):
         squares.watch(net, batch)
     sums = squares.sums
@@ -115,8 +115,8 @@ def _fill_idle_experts(targets: list[Target], sums: Tensors) -> None:
 class _Squares(Watcher):
     """Sums, for each entry of each weight, the squares of the inputs that it meets."""
 
-    def __init__(self, weights: Tensors) -> None:
-        super().__init__(weights, "Wanda cannot score")
+    def __init__(self, module: nn.Module, weights: Tensors) -> None:
+        super().__init__(module, weights, "Wanda cannot score")
         self.sums: Tensors = {}
 
     def product(self, use: Use, product: Product) -> None:

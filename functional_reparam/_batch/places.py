@@ -1,0 +1,233 @@
+"""Finding where the rows of the batch lie in the input of each adapted layer."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base import torch_private as private
+from .._base.tensors import tensors_in
+from .labels import MIXED, OWN, REAL, SHARED, UNKNOWN, reduce
+from .rules import Step, is_entrywise
+from .tracer import Shadow, Tracer
+
+
+class Place(NamedTuple):
+    """The dimension of a layer's input that runs `rounds` times through the rows, in order.
+
+    An input that all rows share is first repeated for each, along its first dimension if
+    `repeat` is "first", or along a "new" one.
+    """
+
+    dim: int = 0
+    rounds: int = 1
+    repeat: str = ""
+
+    def split(self, x: Tensor, count: int) -> Tensor:
+        """Return a layer's input with a first dimension for the rows."""
+        if self.repeat:
+            x = x[None] if self.repeat == "new" else x
+            return x.expand(count, *x.shape)
+        x = x.unflatten(self.dim, (self.rounds, count, -1))
+        return x.movedim(self.dim + 1, 0).flatten(self.dim + 1, self.dim + 2)
+
+    def join(self, y: Tensor) -> Tensor:
+        """Undo `split` on the layer's output."""
+        y = y.unflatten(self.dim + 1, (self.rounds, -1)).movedim(0, self.dim + 1)
+        return y.flatten(self.dim, self.dim + 2).contiguous()
+
+
+Places = dict[tuple[str, tuple[int, ...]], Place]  # By a weight's name and the input's shape.
+
+
+class _Note(NamedTuple):
+    """The last adapted layer before a tensor, and whether its place is yet to be confirmed."""
+
+    name: str
+    is_guess: bool = False
+    is_repeated: bool = False
+
+
+def refusal(name: str, problem: str) -> RuntimeError:
+    return RuntimeError(
+        f"rows cannot give each row its own {name!r}: {problem}. Leave it without an adapter, or "
+        "map a call for one row over the members with fr.func.vmap."
+    )
+
+
+class RowTracer(Tracer):
+    """Follows the rows from the first dimension of the arguments.
+
+    A layer whose input does not come from them gets a place on trial. That is confirmed when its
+    output meets the same rows, and refuted when it meets others.
+
+    Attributes:
+        places: What has been found.
+        is_routed: Whether values decided where a row went, so that other data may give other
+            places.
+    """
+
+    def __init__(self, count: int, places: Places) -> None:
+        super().__init__()
+        self.count, self.places, self.is_routed = count, places, False
+        self._repeated: str | None = None
+
+    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Return `forward(args, kwargs)`, or raise if it refutes a place."""
+        args, kwargs = self._mark((args, kwargs))
+        try:
+            with torch.compiler.set_stance("force_eager"), self:
+                output = forward(args, kwargs)
+        except (RuntimeError, ValueError) as error:
+            if self._repeated is None or str(error).startswith("rows cannot"):
+                raise
+            raise refusal(self._repeated, _NOT_ADDED) from error
+        with private.untransformed():
+            self._check(output)
+        return output
+
+    def _mark(self, arguments: Any) -> Any:
+        tensors = [each for each in tensors_in(arguments) if each.ndim]
+        batch = (
+            [each for each in tensors if len(each) == self.count]
+            or [
+                each  # Tokens that the caller has flattened.
+                for each in tensors
+                if len(each) % self.count == 0 and self.count not in each.shape[1:-1]
+            ]
+        )
+        if tensors and not batch:
+            raise ValueError(
+                f"rows has {self.count} entries, but that is not the first dimension of any "
+                f"argument: their shapes are {[tuple(each.shape) for each in tensors]}. Put the "
+                "batch first, or map a call for one row over the members with fr.func.vmap."
+            )
+        copies, owners = {}, dict[int, Tensor]()
+        for tensor in batch:  # Rows that share memory cannot have labels of their own.
+            is_second = owners.setdefault(private.memory_of(tensor), tensor) is not tensor
+            if is_second or not tensor.stride(0):
+                copies[id(tensor)] = tensor.clone(memory_format=torch.contiguous_format)
+        for tensor in tensors:
+            self.write(tensor, torch.tensor(SHARED))
+        for tensor in [copies.get(id(each), each) for each in batch]:
+            self.write(tensor, self._pattern(Place(), tensor))
+        if not copies:
+            return arguments
+        return private.pytree.tree_map_only(Tensor, lambda t: copies.get(id(t), t), arguments)
+
+    def _pattern(self, place: Place, like: Tensor) -> Tensor:
+        """Return the labels of a tensor whose rows have this place."""
+        with private.untransformed():
+            rows = torch.arange(self.count, dtype=torch.int32, device=like.device) + OWN + REAL
+            each = like.shape[place.dim] // self.count // place.rounds
+            rows = rows.repeat_interleave(each).repeat(place.rounds)
+            return rows.view(-1, *[1] * (like.ndim - place.dim - 1))
+
+    def layer(self, name: str, x: Tensor, leading: int, run: Callable[[Place], Tensor]) -> Tensor:
+        """Return what a layer gives for the place of `x`, among so many leading dimensions."""
+        with private.untransformed():
+            label = reduce(self.read(x), range(leading, x.ndim), MIXED)
+            is_shared = not label.any()
+            place = self._guess(x, leading) if is_shared else self._find(label, leading)
+        if place is None:
+            raise refusal(
+                name,
+                f"in its layer's input, of shape {tuple(x.shape)}, no dimension holds the "
+                f"{self.count} rows in order. They are routed or mixed, or come from an operator "
+                "that is not known",
+            )
+        if self.places.setdefault((name, tuple(x.shape)), place) != place:
+            raise refusal(name, "its layer gets inputs of one shape with the rows in two orders")
+        shadow = self.shadow(x)
+        before = shadow.note if shadow and shadow.note and shadow.note.is_guess else None
+        if before and before.is_repeated:
+            raise refusal(before.name, _NOT_ADDED)
+        with self.paused():
+            output = run(place)
+        self._repeated = name if place.repeat else self._repeated
+        note = before or _Note(name, is_shared, bool(place.repeat))
+        self.write(output, self._pattern(place, output), note)
+        return output
+
+    def _find(self, label: Tensor, leading: int) -> Place | None:
+        for dim in range(leading):
+            line = reduce(label, [d for d in range(label.ndim) if d != dim], MIXED).flatten()
+            rounds = len(line.unique_consecutive()) // self.count
+            if rounds and len(line) % (rounds * self.count) == 0:
+                expected = self._pattern(Place(dim, rounds), label)
+                if torch.equal(line, expected.flatten()):
+                    # A constant token, such as a class token, belongs to the row that it is in.
+                    return Place(dim, rounds)
+        return None
+
+    def _guess(self, x: Tensor, leading: int) -> Place:
+        if leading and len(x) % self.count == 0:
+            values = private.values_by_member(x).movedim(-x.ndim, 0)
+            if (values == values[:1]).all() or (len(x) == self.count and x.is_floating_point()):
+                return Place()
+        return Place(repeat="first" if leading and len(x) == 1 else "new")
+
+    def view(self, step: Step, shadows: list[Shadow]) -> None:
+        note = shadows[0].note
+        if note and note.is_repeated and step.name not in ("expand", "detach", "alias"):
+            raise refusal(note.name, _NOT_ADDED)
+
+    def note(self, step: Step, shadows: list[Shadow], label: Tensor) -> _Note | None:
+        is_routed = any(map(self.shadow, step.indices))
+        self.is_routed = self.is_routed or is_routed
+        notes = [shadow.note for shadow in shadows if shadow.note]
+        guess = next((note for note in notes if note.is_guess), None)
+        if notes and step.indices and step.has_clashed:
+            raise refusal(notes[-1].name, "what it gives for one row ends up in another")
+        if guess is None:
+            return notes[-1] if notes else None
+        sure = [
+            tensor
+            for tensor in step.tensors
+            if (shadow := self.shadow(tensor)) and not (shadow.note and shadow.note.is_guess)
+            if (shadow.labels >= OWN).any()
+        ]
+        if guess.is_repeated and (
+            not is_entrywise(step.func) or any(each.ndim != label.ndim for each in sure)
+        ):
+            raise refusal(guess.name, _NOT_ADDED)
+        if step.has_clashed or ((label > SHARED) & (label <= UNKNOWN)).any():
+            raise refusal(guess.name, _NOT_ADDED)
+        if sure and step.has_met:
+            self._repeated = None
+            return _Note(guess.name)
+        return guess
+
+    def _check(self, output: Any) -> None:
+        found = [(each, self.shadow(each)) for each in tensors_in(output)]
+        noted = [(each, shadow.note) for each, shadow in found if shadow and shadow.note]
+        for tensor, note in noted:
+            if note.is_guess and (note.is_repeated or self._find(self.read(tensor), 1) != Place()):
+                raise refusal(note.name, _NOT_ADDED)
+        if noted and all((self.read(tensor) == MIXED).all() for tensor, _ in noted):
+            raise refusal(
+                noted[0][1].name,
+                "the module mixes the entries of its arguments' first dimension, so that is not "
+                "the batch",
+            )
+
+
+_NOT_ADDED = (
+    "all rows share its layer's input, and the module does not combine the output with them, row "
+    "by row"
+)
+
+
+def signature(value: Any) -> Hashable:
+    """Return all that the places may depend on, of a call's arguments."""
+    if isinstance(value, Tensor):
+        return tuple(value.shape)
+    if isinstance(value, Mapping):
+        return tuple([(str(key), signature(item)) for key, item in value.items()])
+    if isinstance(value, (list, tuple)):
+        return tuple([signature(item) for item in value])
+    if value is None or isinstance(value, (bool, int, str)):
+        return value
+    shapes = [tuple(tensor.shape) for tensor in tensors_in(value)]
+    return type(value).__name__, tuple(shapes)

@@ -39,6 +39,8 @@ def reduce(label: Tensor, dims: Iterable[int], several: int = POOLED) -> Tensor:
     dims = [dim for dim in dims if label.ndim and label.shape[dim] != 1]
     if not dims or not label.numel():
         return label.sum(dims, keepdim=True, dtype=label.dtype) if dims else label
+    for dim in dims:
+        label = label if label.stride(dim) else label.narrow(dim, 0, 1)
     top = label.amax(dims, keepdim=True)
     if torch.equal(top, label.amin(dims, keepdim=True)):
         return top
@@ -47,6 +49,6 @@ def reduce(label: Tensor, dims: Iterable[int], several: int = POOLED) -> Tensor:
 
 def compact(label: Tensor) -> Tensor:
     """Return the label without its repeats along the last dimension, which saves work."""
-    if label.ndim and label.shape[-1] > 1 and torch.equal(label[..., 1:], label[..., :-1]):
+    if label.ndim and (not label.stride(-1) or torch.equal(label[..., 1:], label[..., :-1])):
         return label[..., :1]
     return label

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._base import torch_private as private
 from .._base.errors import describe
+from .._base.product import Operation
 from .._base.protocol import Tensors
 from .._modules.operations import operation_of
 from .._weights.chain import Chain, Link
@@ -77,11 +78,13 @@ class Adapted:
         acting: Those whose adapters act on their layer's input.
         built: By a layer's index, those that are built for each member.
         built_keys: The stacks that the latter are made of.
+        other_linear: The indices of the linear layers that have no such weight.
     """
 
     acting: list[str]
     built: dict[int, list[Chain]]
     built_keys: list[str]
+    other_linear: list[int]
 
 
 def find_adapted(
@@ -108,12 +111,14 @@ def find_adapted(
             built[plan.owners[chain.name]].append(chain)
     acting = [chain for chain in chains if plan.owners[chain.name] not in built]
     keys_built = [key for own in built.values() for c in own for key in c.reads if key in stacks]
+    read = [key for other in plan.ordered.values() for key in other.sources]
     for chain in chains:
-        readers = [other for other in plan.ordered.values() if other.sources]
-        read = [key for other in readers for key in other.sources]
         if chain.name in read or any([key in read and key in stacks for key in chain.declared]):  # noqa: C419
             raise ValueError(Rows.no_weight(chain))
-    return Adapted([chain.name for chain in acting], built, keys_built)
+    owners = [plan.owners[chain.name] for chain in chains]
+    layers = [(i, m) for i, m in enumerate(plan.survey.modules) if "forward" not in m.__dict__]
+    linear = [i for i, m in layers if type(operation_of(m)) is Operation and i not in owners]
+    return Adapted([chain.name for chain in acting], built, keys_built, linear)
 
 
 def _require_buildable(plan: Plan, chain: Chain) -> None:

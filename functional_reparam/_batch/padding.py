@@ -48,8 +48,7 @@ class Padding(Tracer):
                 tokens = torch.arange(real.numel(), device=real.device).view_as(real) + first
                 tokens, first = tokens + REAL * real, first + real.numel()
                 for name in _covered(key, real, named):
-                    label = tokens.roll(-1, 1) if name == "labels" else tokens  # Shifted right.
-                    label = label.view(*real.shape, *[1] * (named[name].ndim - 2))
+                    label = tokens.view(*real.shape, *[1] * (named[name].ndim - 2))
                     self.write(named[name], OWN + label)
                 if isinstance(named.get(key), Tensor):
                     self.write(named[key], HINT + tokens)
@@ -106,13 +105,22 @@ def _is_mask(key: str, mask: Any) -> bool:
 
 
 def _add_targets(module: Any, named: dict[str, Any], masks: dict[str, Tensor]) -> None:
-    """Give a decoder that makes its input from `labels` their padding, and that input."""
+    """Take a decoder's padding from the end of `labels`, and its input too if there is none."""
     key, labels = "decoder_attention_mask", named.get("labels")
     has_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    if has_decoder and labels is not None and all(named.get(k) is None for k in _COVERED[key]):
+    if not (has_decoder and isinstance(labels, Tensor) and labels.ndim == 2):
+        return
+    given = [named[name] for name in _COVERED[key] if named.get(name) is not None]
+    if all(each.shape[:2] == labels.shape for each in given):
         masks.setdefault(key, (labels != _IGNORED).flip(1).cumsum(1).flip(1) > 0)
+    if not given:
         if hasattr(module, "prepare_decoder_input_ids_from_labels"):
             named["decoder_input_ids"] = module.prepare_decoder_input_ids_from_labels(labels)
+        elif private.any_in_batch(~masks[key]):
+            raise ValueError(
+                f"The labels have padding, and {type(module).__name__} does not say how it makes "
+                "its decoder's input of them. Add decoder_input_ids and decoder_attention_mask."
+            )
 
 
 def _covered(key: str, mask: Tensor, named: dict[str, Any]) -> list[str]:
@@ -120,10 +128,8 @@ def _covered(key: str, mask: Tensor, named: dict[str, Any]) -> list[str]:
     fitting = [k for k, v in named.items() if isinstance(v, Tensor) and v.shape[:2] == mask.shape]
     if any(name in fitting for name in _COVERED[key][:2]) or mask.all():
         return [name for name in _COVERED[key] if name in fitting]
-    taken = [*_COVERED, *(name for names in _COVERED.values() for name in names)]
+    taken = ["labels", *_COVERED, *(name for names in _COVERED.values() for name in names)]
     others = [name for name in fitting if name not in taken]
-    if "labels" in others:
-        others = [name for name in others if (name == "labels") == (key != "attention_mask")]
     if len(others) != 1:
         found = f"each of {listing(others)}" if others else "no other tensor of the batch"
         raise ValueError(

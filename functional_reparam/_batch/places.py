@@ -1,6 +1,6 @@
 """Finding where the rows of the batch lie in the input of each adapted layer."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from .._base import torch_private as private
 from .._base.tensors import tensors_in
 from .labels import MIXED, OWN, REAL, SHARED, UNKNOWN, reduce
-from .rules import Step, is_entrywise
-from .tracer import Shadow, Tracer
+from .rules import Step, is_contraction, is_entrywise
+from .shadow import Shadow
+from .tracer import Tracer
 
 
 class Place(NamedTuple):
@@ -72,12 +73,13 @@ class RowTracer(Tracer):
         super().__init__()
         self.count, self.places, self.is_routed = count, places, False
         self._repeated: str | None = None
+        self._has_mixed = False
 
     def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Return `forward(args, kwargs)`, or raise if it refutes a place."""
         args, kwargs = self._mark((args, kwargs))
         try:
-            with torch.compiler.set_stance("force_eager"), self:
+            with self:
                 output = forward(args, kwargs)
         except (RuntimeError, ValueError) as error:
             if self._repeated is None or str(error).startswith("rows cannot"):
@@ -139,25 +141,41 @@ class RowTracer(Tracer):
             )
         if self.places.setdefault((name, tuple(x.shape)), place) != place:
             raise refusal(name, "its layer gets inputs of one shape with the rows in two orders")
-        shadow = self.shadow(x)
-        before = shadow.note if shadow and shadow.note and shadow.note.is_guess else None
-        if before and before.is_repeated:
-            raise refusal(before.name, _NOT_ADDED)
+        note = self._note_at_layer(x)
         with self.paused():
             output = run(place)
         self._repeated = name if place.repeat else self._repeated
-        note = before or _Note(name, is_shared, bool(place.repeat))
+        note = note if note and note.is_guess else _Note(name, is_shared, bool(place.repeat))
         self.write(output, self._pattern(place, output), note)
         return output
+
+    def linear(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        """Run a linear layer without adapters as one step, whatever kernel its weight takes."""
+        x = next(tensors_in((args, kwargs)))
+        if x.is_nested or self.shadow(x) is None:
+            return forward(*args, **kwargs)
+        note = self._note_at_layer(x)
+        with self.paused():
+            output = forward(*args, **kwargs)
+        with private.untransformed():
+            self.write(output, reduce(self.read(x), [-1], MIXED), note)
+        return output
+
+    def _note_at_layer(self, x: Tensor) -> _Note | None:
+        shadow = self.shadow(x)
+        note: _Note | None = shadow.note if shadow else None
+        if note and note.is_repeated:
+            raise refusal(note.name, _NOT_ADDED)
+        return note
 
     def _find(self, label: Tensor, leading: int) -> Place | None:
         for dim in range(leading):
             line = reduce(label, [d for d in range(label.ndim) if d != dim], MIXED).flatten()
-            rounds = len(line.unique_consecutive()) // self.count
+            is_constant = line == SHARED  # As a class token is. It belongs to the row around it.
+            rounds = len(line[~is_constant].unique_consecutive()) // self.count
             if rounds and len(line) % (rounds * self.count) == 0:
                 expected = self._pattern(Place(dim, rounds), label)
-                if torch.equal(line, expected.flatten()):
-                    # A constant token, such as a class token, belongs to the row that it is in.
+                if ((line == expected.flatten()) | is_constant).all():
                     return Place(dim, rounds)
         return None
 
@@ -176,6 +194,8 @@ class RowTracer(Tracer):
     def note(self, step: Step, shadows: list[Shadow], label: Tensor) -> _Note | None:
         is_routed = any(map(self.shadow, step.indices))
         self.is_routed = self.is_routed or is_routed
+        if is_contraction(step.func) and (label == MIXED).all():
+            self._has_mixed = True
         notes = [shadow.note for shadow in shadows if shadow.note]
         guess = next((note for note in notes if note.is_guess), None)
         if notes and step.indices and step.has_clashed:
@@ -194,7 +214,8 @@ class RowTracer(Tracer):
             raise refusal(guess.name, _NOT_ADDED)
         if step.has_clashed or ((label > SHARED) & (label <= UNKNOWN)).any():
             raise refusal(guess.name, _NOT_ADDED)
-        if sure and step.has_met:
+        joined = self._find(label, label.ndim) if step.name == "cat" else None
+        if sure and (step.has_met or (joined and joined.rounds == 1)):
             self._repeated = None
             return _Note(guess.name)
         return guess
@@ -205,7 +226,11 @@ class RowTracer(Tracer):
         for tensor, note in noted:
             if note.is_guess and (note.is_repeated or self._find(self.read(tensor), 1) != Place()):
                 raise refusal(note.name, _NOT_ADDED)
-        if noted and all((self.read(tensor) == MIXED).all() for tensor, _ in noted):
+        if (
+            noted
+            and self._has_mixed
+            and all((self.read(tensor) == MIXED).all() for tensor, _ in noted)
+        ):
             raise refusal(
                 noted[0][1].name,
                 "the module mixes the entries of its arguments' first dimension, so that is not "
@@ -217,17 +242,3 @@ _NOT_ADDED = (
     "all rows share its layer's input, and the module does not combine the output with them, row "
     "by row"
 )
-
-
-def signature(value: Any) -> Hashable:
-    """Return all that the places may depend on, of a call's arguments."""
-    if isinstance(value, Tensor):
-        return tuple(value.shape)
-    if isinstance(value, Mapping):
-        return tuple([(str(key), signature(item)) for key, item in value.items()])
-    if isinstance(value, (list, tuple)):
-        return tuple([signature(item) for item in value])
-    if value is None or isinstance(value, (bool, int, str)):
-        return value
-    shapes = [tuple(tensor.shape) for tensor in tensors_in(value)]
-    return type(value).__name__, tuple(shapes)

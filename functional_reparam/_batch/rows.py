@@ -1,31 +1,26 @@
 """Running each row of a batch with the adapters of its own member."""
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._base import torch_private as private
 from .._base.product import Product
 from .._base.protocol import Context, Tensors
-from .._modules.operations import Convolution, operation_of
-from .._modules.survey import Survey
+from .._modules.operations import Convolution
 from .._weights.chain import Chain, Link
 from .._weights.deferred.acting import composed
-from .._weights.deferred.readers import Absent
 from .._weights.deferred.rows import Rows, member_keys
 from .._weights.derive import Derivation
 from .._weights.plan import Plan
-from .members import adapter_keys, find_adapted, stacked_keys
-from .places import Place, Places, RowTracer, refusal, signature
-
-_REMEMBERED = 1024  # Kinds of call, for one module.
-
-
-def _remembered(survey: Survey) -> dict[Any, Places]:
-    return {}
+from .by_member import ByMember, Unseated, by_row, cut
+from .members import find_adapted, stacked_keys
+from .memory import for_compiler, remembered
+from .places import Place, Places, RowTracer, refusal
 
 
 class MixedBatch:
@@ -36,13 +31,17 @@ class MixedBatch:
         tensors: All originals.
         index: One member for each row, or -1 for none.
         written: The tensors that the forward may write.
+        kind: All of the call that the places may depend on.
 
     Attributes:
         tensors: The originals from which the call derives its weights.
         places: Where the rows lie in each layer's input. They last for a recomputation.
     """
 
-    def __init__(self, plan: Plan, tensors: Tensors, index: Tensor, written: tuple[str, ...]):
+    def __init__(
+        self, plan: Plan, tensors: Tensors, index: Tensor, written: tuple[str, ...], kind: Hashable
+    ) -> None:
+        self.kind = kind
         self.index, self.count, self.survey = index, len(index), plan.survey
         self.chosen: list[int] | None = None
         if private.has_values(index) and not private.batch_levels(index):
@@ -53,13 +52,13 @@ class MixedBatch:
         self.adapted = plan.fact(find_adapted, tuple(self.stacks), self.has_base, written)
         self.tensors = tensors | {key: tensors[key][0] for key in self.adapted.built_keys}
         self.places: Places = {}
+        self._builds: dict[str, tuple[Tensors, Context]] = {}
         self._tracer: RowTracer | None = None
         self._forget: Callable[[], Any] = lambda: None
 
     def take_over(self, weights: Derivation, rows: Any) -> None:
         """Have the derived weights follow the rows. Call it before they are seated."""
         rows.run, values = self._act, dict[str, Any](weights.values)
-        self._builds = {}
         for name in self.adapted.acting:
             if isinstance(values[name], Tensor):
                 raise ValueError(Rows.no_weight(weights.plan.chains[name]))
@@ -67,34 +66,39 @@ class MixedBatch:
             given = weights.given(chain)
             self._builds[chain.name] = {k: given[k] for k in chain.reads}, weights.context(chain)
             like = given[chain.inputs[0]]
-            weights.values[chain.name] = _Unseated(chain.shape, like, Rows.no_weight(chain))  # type: ignore[assignment]
+            weights.values[chain.name] = Unseated(chain.shape, like, Rows.no_weight(chain))  # type: ignore[assignment]
 
     def prepare(self, twins: list[Any]) -> None:
         """Have the layers whose weights are built run once for each member."""
         for index, chains in self.adapted.built.items():
-            vars(twins[index])["forward"] = _ByMember(self, twins[index], chains)
+            sources = [(chain, *self._builds[chain.name]) for chain in chains]
+            vars(twins[index])["forward"] = ByMember(self, twins[index], sources)
 
-    def run(
-        self, forward: Callable[..., Any], mode: tuple[Any, ...], args: Any, kwargs: Any
-    ) -> Any:
-        """Return `forward(args, kwargs)`. The first such call is traced, to find the places."""
+    def run(self, forward: Callable[..., Any], twins: list[Any], args: Any, kwargs: Any) -> Any:
+        """Return `forward(args, kwargs)`. The first call of its kind is traced for the places."""
         if not private.has_values(next(iter(self.stacks.values()))):
+            self.places = for_compiler(self.survey.modules[0], self.kind) or {}
             return forward(args, kwargs)
-        names = (*self.adapted.acting, *(own[0].name for own in self.adapted.built.values()))
-        known, key = self.survey.fact(_remembered), (names, mode, self.count)
-        key += private.unseen(signature, (args, kwargs))
-        if (places := known.get(key)) is not None:
-            self.places, self._forget = places, lambda: known.pop(key, None)
+        names = {*self.adapted.acting, *(own[0].name for own in self.adapted.built.values())}
+        known, kind = remembered(self.survey), self.kind
+        if {name for name, _ in known.get(kind, ())} == names:
+            self.places, self._forget = known[kind], lambda: known.pop(kind, None)
             return forward(args, kwargs)
         tracer = self._tracer = RowTracer(self.count, self.places)
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(setattr, self, "_tracer", None)
+            if any(map(private.is_compile_wrapper, twins)):
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            for twin in [twins[i] for i in self.adapted.other_linear]:
+                state = vars(twin)
+                if "forward" in state:
+                    undo.callback(state.update, forward=state["forward"])
+                else:
+                    undo.callback(state.pop, "forward")
+                state["forward"] = functools.partial(tracer.linear, twin.forward)
             output = tracer.run(forward, args, kwargs)
-        finally:
-            self._tracer = None
-        if not tracer.is_routed and {name for name, _ in self.places} == set(names):
-            if len(known) >= _REMEMBERED:
-                known.clear()
-            known[key] = self.places
+        if not tracer.is_routed:
+            known[kind] = self.places
         return output
 
     def in_place(
@@ -104,7 +108,7 @@ class MixedBatch:
         if self._tracer is not None:
             return self._tracer.layer(name, x, leading, run)
         place = self.places.get((name, tuple(x.shape)))
-        if place is None and not torch.compiler.is_compiling() and not private.has_values(x):
+        if place is None and x.is_meta:
             place = Place(repeat="new" if len(x) % self.count else "")  # No number can be wrong.
         return run(place or self._like_before(name, x))
 
@@ -140,9 +144,7 @@ class MixedBatch:
         base, adapters = composed(chain, links[:first], x, given, ctx), links[first:]
         keys = [key for link in adapters for key in member_keys(chain, link)]
         others = {key: given[key] for link in adapters for key in link.keys.values()}
-        stacks = {
-            key: self.stacks[key] if key in self.adapted.built_keys else given[key] for key in keys
-        }
+        stacks = {k: (self.stacks if k in self.adapted.built_keys else given)[k] for k in keys}
 
         def one_row(members: Tensors, input: Tensor, plain: Tensor) -> Tensor:
             known = _Known(base, input, bias, plain)
@@ -156,38 +158,19 @@ class MixedBatch:
                 return place.join(_each_row(one_row, x, members, inputs, plain))
             # A row without adapters runs a member that is in use, and no gradient leaves it.
             used = torch.where(index < 0, index.max(), index).clamp(min=0)
-            members = {key: _cut(stack[used], index) for key, stack in stacks.items()}
+            members = {key: cut(stack[used], index >= 0) for key, stack in stacks.items()}
             members = {key: value.where(index.max() >= 0, 1) for key, value in members.items()}
-            adapted = _each_row(one_row, x, members, _cut(inputs, index), _cut(plain, index))
-            return place.join(torch.where(_by_row(index >= 0, plain), adapted, plain))
+            adapted = _each_row(
+                one_row, x, members, cut(inputs, index >= 0), cut(plain, index >= 0)
+            )
+            return place.join(torch.where(by_row(index >= 0, plain), adapted, plain))
 
         return self.in_place(chain.name, input, input.ndim - _features(chain), run)
-
-    def build(self, chain: Chain, member: int) -> Tensor:
-        """Return one member's weight, or for -1 the weight without adapters."""
-        given, ctx = self._builds[chain.name]
-        if member >= 0:
-            own = {key: self.stacks[key][member] for key in given if key in self.stacks}
-            return chain.build(given | own, ctx)[0]
-        stop = len(chain.links)
-        while stop and adapter_keys(chain, chain.links[stop - 1]):
-            stop -= 1
-        return chain.build(given, ctx, stop)[0]
 
 
 def _features(chain: Chain) -> int:
     """Count the last dimensions of a layer's input that make up one input to its weight."""
     return 0 if chain.layout.lookup else len(chain.shape) - 1
-
-
-def _by_row(flags: Tensor, like: Tensor) -> Tensor:
-    return flags.reshape(-1, *[1] * (like.ndim - 1))
-
-
-def _cut(x: Tensor, index: Tensor) -> Tensor:
-    """Return `x`, through which the rows without adapters pass no gradient."""
-    is_followed = x.requires_grad or private.in_torch_func()
-    return torch.where(_by_row(index >= 0, x), x, x.detach()) if is_followed else x
 
 
 def _each_row(
@@ -212,68 +195,3 @@ class _Known(Product):
 
     def build(self) -> Tensor:
         return self.base.build()
-
-
-class _Unseated(Absent):
-    """Holds the place of a weight that exists only while its layer runs for one member."""
-
-    def read(self) -> "_Unseated":
-        return self
-
-
-class _ByMember:
-    """The forward of a layer that runs on the rows of each member with that member's weights."""
-
-    def __init__(self, batch: MixedBatch, layer: nn.Module, chains: list[Chain]) -> None:
-        self.batch, self.chains, self.name = batch, chains, chains[0].name
-        self.layer: Any = weakref.ref(layer)  # A cycle would keep the derived weights alive.
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        layer = self.layer()
-        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor) or not args[0].ndim:
-            raise refusal(self.name, "its layer takes other arguments than one tensor")
-        x, operation = args[0], operation_of(layer)
-        if isinstance(operation, Convolution):
-            leading = x.ndim - operation.dims - 1
-        elif operation is not None:
-            leading = x.ndim - (not operation.layout.lookup)
-        else:  # Other layers are known to treat each sample alone only in the first dimension.
-            is_norm = type(layer) in (nn.LayerNorm, nn.RMSNorm)
-            leading = x.ndim - len(layer.normalized_shape) if is_norm else min(x.ndim - 1, 1)
-        return self.batch.in_place(self.name, x, leading, lambda place: self._run(place, x))
-
-    def _run(self, place: Place, x: Tensor) -> Tensor:
-        chosen, inputs = self.batch.chosen, place.split(x, self.batch.count)
-        together = Place(place.dim, place.rounds)
-        if chosen is None:  # Without the values, each member takes all rows.
-            members, index = len(next(iter(self.batch.stacks.values()))), self.batch.index
-            found = self._member(-1, together, inputs)
-            for member in range(members):
-                own = self._member(member, together, inputs, index == member)
-                found = torch.where(_by_row(index == member, own), own, found)
-            return place.join(found)
-        order = sorted(range(len(chosen)), key=chosen.__getitem__)
-        parts = [
-            self._member(member, together, inputs[[i for i in order if chosen[i] == member]])
-            for member in sorted(set(chosen))
-        ]
-        return place.join(torch.cat(parts)[sorted(range(len(order)), key=order.__getitem__)])
-
-    def _member(
-        self, member: int, place: Place, inputs: Tensor, is_own: Tensor | None = None
-    ) -> Tensor:
-        """Run the layer on some rows, with one member's weights seated meanwhile."""
-        layer, slots = self.layer(), self.batch.survey.slots
-        held = vars(layer)[private.PARAMETERS]
-        before = dict(dict.items(held))
-        x = place.join(inputs if is_own is None else _cut(inputs, is_own.long() - 1))
-        try:
-            for chain in self.chains:
-                held[slots[chain.name].sites[chain.name][2]] = self.batch.build(chain, member)
-            output = type(layer).forward(layer, x)
-        finally:
-            held.update(before)
-        kept = place.dim + 1
-        if not isinstance(output, Tensor) or output.shape[:kept] != x.shape[:kept]:
-            raise refusal(self.name, "its layer does not give one tensor with the same rows")
-        return place.split(output, len(inputs))

@@ -322,3 +322,7 @@ names_of = cache(argument_names)
 
 def is_entrywise(func: Any) -> bool:
     return rule_of(func) is _entrywise
+
+
+def is_contraction(func: Any) -> bool:
+    return rule_of(func) in (_product, _attention, _recurrent)

@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,24 +12,10 @@ from .._base import torch_private as private
 from .._base.tensors import tensors_in
 from .labels import SHARED, reduce
 from .rules import Step, names_of, rule_of
+from .shadow import Shadow
 
 # These read no entry of their argument, or return its memory without being marked as views.
 _NO_EFFECT = ("new_", "_unsafe_view", "unsafe_split", "_local_scalar_dense", "sym_", "resize_")
-
-
-@dataclass
-class Shadow:
-    """The labels of one block of memory.
-
-    Attributes:
-        labels: One for each `width` bytes.
-        width: The size of the smallest dtype as which the memory has been read.
-        note: What a subclass of the tracer knows of the block.
-    """
-
-    labels: Tensor
-    width: int
-    note: Any = None
 
 
 class Tracer(private.DispatchMode):  # type: ignore[misc]
@@ -100,9 +85,11 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
         return result
 
     def _follow(self, step: Step, shadows: list[Shadow]) -> None:
+        if any(tensor.is_nested for tensor in step.tensors):
+            return
         if step.func.is_view or torch.Tag.inplace_view in step.func.tags:
             self.view(step, shadows)
-        elif step.results and step.results[0].numel() and all(map(_is_dense, step.tensors)):
+        elif step.results and step.results[0].numel():
             found = rule_of(step.func)(step)
             labels = found if isinstance(found, list) else [found] * len(step.results)
             note = self.note(step, shadows, labels[0])
@@ -115,39 +102,14 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
     def _label(self, tensor: Tensor) -> Tensor:
         shadow = self.shadow(tensor)
         if shadow is None:
-            shape = () if tensor.is_nested else tensor.shape
-            return torch.zeros((), dtype=torch.int32, device=tensor.device).expand(shape)
-        return _places(shadow, tensor)[..., 0]
+            return torch.zeros((), dtype=torch.int32, device=tensor.device).expand(tensor.shape)
+        return shadow.read(tensor)
 
     def _set(self, tensor: Tensor, label: Tensor, note: Any) -> None:
-        if not _is_dense(tensor):
-            return
-        shadow = self.shadow(tensor)
-        if shadow is None:
-            none = torch.zeros(0, dtype=torch.int32, device=tensor.device)
-            shadow = self._shadows[tensor.untyped_storage()] = Shadow(none, tensor.element_size())
-        is_part = tensor.numel() * tensor.element_size() < tensor.untyped_storage().nbytes()
-        shadow.note = (shadow.note if is_part else None) or note
-        places, label = _places(shadow, tensor), label.to(tensor.device).expand(tensor.shape)
-        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
-        places[once].copy_(label[once][..., None].clone() if is_part else label[once][..., None])
+        if _is_dense(tensor):
+            self._shadows.setdefault(tensor.untyped_storage(), Shadow()).write(tensor, label, note)
 
 
 def _is_dense(tensor: Tensor) -> bool:
     is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     return is_plain and tensor.layout == torch.strided and not tensor.is_nested
-
-
-def _places(shadow: Shadow, tensor: Tensor) -> Tensor:
-    """Return a view of a tensor's labels, with a last dimension for the parts of each entry."""
-    if tensor.element_size() < shadow.width:
-        shadow.labels = shadow.labels.repeat_interleave(shadow.width // tensor.element_size())
-        shadow.width = tensor.element_size()
-    missing = tensor.untyped_storage().nbytes() // shadow.width - len(shadow.labels)
-    if missing > 0:
-        with torch.inference_mode(False):
-            shadow.labels = torch.nn.functional.pad(shadow.labels, (0, missing))
-    parts = tensor.element_size() // shadow.width
-    strides = [stride * parts for stride in tensor.stride()]
-    offset = int(tensor.storage_offset()) * parts
-    return shadow.labels.as_strided((*tensor.shape, parts), (*strides, 1), offset)

@@ -1,8 +1,12 @@
 """The options of one callable."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
+
+from .._base.torch_private import unseen
+from .._batch.memory import signature
 
 
 @dataclass(frozen=True)
@@ -17,3 +21,9 @@ class Options:
     rows: torch.Tensor | None = None
     lazy: bool = False
     remat: tuple[str, ...] = ()
+
+    def kind_of_call(self, module: torch.nn.Module, arguments: object) -> Hashable:
+        """Return all that decides where a call's layers get the rows."""
+        return unseen(
+            signature, (self.method, self.training, module.training, self.rows, arguments)
+        )

@@ -14,6 +14,7 @@ from .._base.protocol import Tensors
 from .._base.torch_private import BEFORE_2_13, break_graph, in_backward, never_traced, unseen
 from .._base.tree import clone
 from .._batch.members import check_members
+from .._batch.memory import for_compiler
 from .._modules.survey import Survey
 from .._replica.replica import copy_module
 from .._weights.plan import Plan
@@ -24,6 +25,10 @@ from .run import find_method, run
 
 _TOO_OLD_TO_TRACE = (
     "Compiling fr.reparametrize needs torch 2.13 or later. Upgrade, or compile fr.as_module(...)."
+)
+_ROWS_NOT_TRACED = (
+    "rows= must see where each layer gets the batch. Call it once without torch.compile, with "
+    "arguments of these shapes. A module that routes rows by their values cannot be compiled."
 )
 
 
@@ -58,8 +63,9 @@ def reparametrize(
         return_updates: Return `(output, updates)`, where `buffers | updates` is the next state.
             Without it, a call that would change state raises.
         strict: False reads a module tensor that `originals` lacks from the module, detached.
-        rows: An integer for each row of the batch. The adapters' trainable tensors are then stacks
-            of members, and row i uses member `rows[i]`, or for -1 the base alone.
+        rows: An integer for each row of the batch, which is the arguments' first dimension. The
+            adapters' trainable tensors are then stacks of members, and row i uses member
+            `rows[i]`, or for -1 the base alone.
         lazy: Derive each weight when its layer runs, drop it afterwards, and derive it again in
             backward. It saves memory and costs time. Random, stateful and recurrent weights are
             derived first as usual, and so are all under `torch.func` and `torch.compile`.
@@ -117,14 +123,21 @@ class Reparametrized:
         self._last_used: list[int] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if BEFORE_2_13 and torch.compiler.is_dynamo_compiling():
-            break_graph(_TOO_OLD_TO_TRACE)
+        if torch.compiler.is_dynamo_compiling() and (reason := self._untraceable((args, kwargs))):
+            break_graph(reason)
             return never_traced(Reparametrized.__call__)(self, *args, **kwargs)
         plan, tensors = unseen(_bind, self.module, self.originals, self.transforms, self._options)
         if not torch.compiler.is_compiling():
             self._refuse_stale_recomputation(tensors)
         output, updates = run(plan, tensors, self._options, args, kwargs)
         return (output, updates) if self._options.return_updates else output
+
+    def _untraceable(self, arguments: object) -> str | None:
+        """Return why the compiler must leave this call out, if it must."""
+        if BEFORE_2_13 or self._options.rows is None:
+            return _TOO_OLD_TO_TRACE if BEFORE_2_13 else None
+        kind = self._options.kind_of_call(self.module, arguments)
+        return _ROWS_NOT_TRACED if for_compiler(self.module, kind) is None else None
 
     def _refuse_stale_recomputation(self, tensors: Tensors) -> None:
         used = list(

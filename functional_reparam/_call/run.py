@@ -33,7 +33,8 @@ def run(
     blocks = [plan.survey.modules[i] for i in named] + checkpointing(plan.survey.modules * is_eager)
     mixed = None
     if options.rows is not None:
-        mixed = MixedBatch(plan, tensors, options.rows, tuple(writes.parameters))
+        kind = options.kind_of_call(plan.survey.modules[0], arguments)
+        mixed = MixedBatch(plan, tensors, options.rows, tuple(writes.parameters), kind)
         tensors = mixed.tensors
     weights = CallWeights(plan, tensors, options, writes.parameters, blocks, arguments)
     if mixed is not None:
@@ -49,9 +50,7 @@ def run(
 
     def forward() -> Any:
         call = functools.partial(_forward, replica.modules, weights, state, options.method)
-        if mixed is None:
-            return call(*arguments)
-        return mixed.run(call, (options.method, replica.modules[0].training), *arguments)
+        return call(*arguments) if mixed is None else mixed.run(call, replica.modules, *arguments)
 
     output = replica.run(lambda: weights.run(lambda: on_trial(forward, state, options.method)))
     return guard.check(output, replica.modules), state.updates(options)

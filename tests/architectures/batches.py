@@ -25,6 +25,14 @@ from tests.architectures.handover import compare, shaken
 SIZE = catalogue.HEADS
 LENGTHS = (SIZE, 2, 3, 1)
 LINEAR = (nn.Linear, transformers.pytorch_utils.Conv1D)
+SEQ2SEQ = [name for name, kind in catalogue.ARCHITECTURES.items() if kind == "seq2seq"]
+# These read their padding or put it back, so each sample keeps it, and its real rows are picked.
+KEEP_PADDING = ("convbert", "fnet", "longformer", "mobilebert", "nystromformer", "yoso")
+NO_LOOP = {
+    "funnel": "it cannot run so few tokens alone",
+    "pegasus_x": "it pads each sample to a block of its own",
+    "prophetnet": "its decoder gives a sample other values in a padded batch",
+}
 
 
 def is_refusal(error):
@@ -64,7 +72,8 @@ def inputs_of(model, batch, layers):
         for name, layer in layers.items():
 
             def keep(layer, args, name=name):
-                seen.setdefault(name, []).extend(each.clone() for each in args[:1])
+                inputs = [each.clone() for each in args[:1] if isinstance(each, torch.Tensor)]
+                seen.setdefault(name, []).extend(inputs)
 
             hooks.enter_context(layer.register_forward_pre_hook(keep))
         model(**batch)
@@ -94,42 +103,55 @@ def by_row(name, types):
     return without_refused(check, names) if names else "none"
 
 
+def with_targets(model, name, batch):
+    """Give a model with a decoder a target whose padding is not the source's."""
+    target = catalogue.batch(name, LENGTHS[::-1])
+    if hasattr(model, "prepare_decoder_input_ids_from_labels") and name != "fsmt":
+        return batch | {"labels": target["labels"]}
+    source = {key: batch[key] for key in ("input_ids", "attention_mask")}
+    return source | {f"decoder_{key}": target[key] for key in source}
+
+
+def real_inputs(model, name, batch, layers):
+    """By layer, the rows that a loop over single samples gives it, padding aside."""
+    is_target = {k: k.startswith("decoder") or (k == "labels" and name in SEQ2SEQ) for k in batch}
+    found = {key: [] for key in layers}
+    for row, length in enumerate(LENGTHS):
+        sample = {key: value[row, None] for key, value in batch.items()}
+        if "input_ids" in batch and name not in KEEP_PADDING:
+            sample = {
+                k: v[:, : LENGTHS[~row] if is_target[k] else length] for k, v in sample.items()
+            }
+        for key, inputs in inputs_of(model, sample, layers).items():
+            rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
+            found[key] += [x[:length] for x in rows] if name in KEEP_PADDING else rows
+    # What all samples share is computed once for the batch, and counts once.
+    is_shared = {k: len(v) == SIZE and all(x.equal(v[0]) for x in v) for k, v in found.items()}
+    return {key: torch.cat(rows[:1] if is_shared[key] else rows) for key, rows in found.items()}
+
+
 def calibration(name):
-    """Compare with the inputs of each sample alone, without its padding."""
+    """Compare Hessians and Wanda's scores with those of the inputs that a loop sees."""
     model, batch = shaken(name), catalogue.batch(name, LENGTHS)
-    if catalogue.ARCHITECTURES[name] == "image":
-        samples = [{k: v[row, None] for k, v in batch.items()} for row in range(SIZE)]
-    else:
-        samples = [{k: v[row, None, :n] for k, v in batch.items()} for row, n in enumerate(LENGTHS)]
-        if catalogue.ARCHITECTURES[name] == "seq2seq":  # The target has padding of its own.
-            targets = catalogue.batch(name, LENGTHS[::-1])["labels"]
-            batch["labels"] = targets
-            for sample, target, n in zip(samples, targets, LENGTHS[::-1], strict=True):
-                sample["labels"] = target[None, :n]
+    if name in NO_LOOP:
+        return f"unchecked: {NO_LOOP[name]}"
+    batch = with_targets(model, name, batch) if name in SEQ2SEQ else batch
     names = reached(model, batch, LINEAR)
-    layers = {name: model.get_submodule(name.removesuffix(".weight")) for name in names}
-    seen = [inputs_of(model, sample, layers) for sample in samples]
+    layers = {key: model.get_submodule(key.removesuffix(".weight")) for key in names}
+    inputs = real_inputs(model, name, batch, layers)
 
     def check(names):
         transforms = dict.fromkeys(names, fr.Mask())
         three = model, fr.init(model, transforms), transforms
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            hessians = fr.compress.hessians(*three, [batch], progress=False)
-            scores = fr.prune.wanda_scores(*three, [batch], progress=False)
-        warned = [name for name in names if any(repr(name) in str(w.message) for w in caught)]
-        for name in [name for name in names if name not in warned]:
-            x = torch.cat([x.reshape(-1, x.shape[-1]) for s in seen for x in s.get(name, [])])
-            norms = x.norm(dim=0) if isinstance(layers[name], nn.Linear) else x.norm(dim=0)[:, None]
-            wanda = compare(scores[name], layers[name].weight.abs() * norms)
-            for verdict in {compare(hessians[name], x.T @ x), wanda} - {"right"}:
-                return f"{verdict} at {name}" if is_alike() else "unlike its own loop"
-        return f"warned of {warned}" if warned else "right"
-
-    def is_alike():
-        """Whether the model itself gives a padded sample what it gives that sample alone."""
-        pairs = zip(model(**batch).logits, [model(**s).logits[0] for s in samples], strict=True)
-        return all(compare(padded[: len(alone)], alone) == "right" for padded, alone in pairs)
+        hessians = fr.compress.hessians(*three, [batch], progress=False)
+        scores = fr.prune.wanda_scores(*three, [batch], progress=False)
+        for key in names:
+            x, layer = inputs[key], layers[key]
+            norms = x.norm(dim=0) if isinstance(layer, nn.Linear) else x.norm(dim=0)[:, None]
+            wanda = compare(scores[key], layer.weight.abs() * norms)
+            for verdict in {compare(hessians[key], x.T @ x), wanda} - {"right"}:
+                return f"{verdict} at {key}"
+        return "right"
 
     return without_refused(check, names) if names else "none"
 

@@ -176,7 +176,7 @@ class Routed(nn.Module):
         return self.layer(x.transpose(0, 1) if how == "transposed" else x.flatten(0, 1)[:4])
 
 
-def test_rows_follow_flattened_tokens_and_refuse_other_orders():
+def test_rows_follow_flattened_and_transposed_tokens():
     module, transforms, x = (
         Routed().requires_grad_(False),
         {"layer.weight": fr.LoRA(2)},
@@ -185,11 +185,8 @@ def test_rows_follow_flattened_tokens_and_refuse_other_orders():
     originals, rows = stacked(module, transforms), torch.tensor([2, 0])
     net = fr.reparametrize(module, originals, transforms, rows=rows)
     assert_close(net(x, "flat"), net(x, "dtype"))
-    for how, message in [
-        ("transposed", "not the batch"),
-        ("some", "not the batch"),
-        ("weight", "no single"),
-    ]:
+    assert_close(net(x, "transposed").transpose(0, 1), net(x, "dtype"))
+    for how, message in [("some", "no dimension holds the 2 rows"), ("weight", "no single")]:
         with pytest.raises(RuntimeError, match=message):
             net(x, how)
     for rows, message in [([3, 0], "from -1 to 2"), ([[0]], "one entry")]:
@@ -202,13 +199,13 @@ def test_rows_follow_flattened_tokens_and_refuse_other_orders():
 @pytest.mark.parametrize(
     ("transforms", "message"),
     [
-        ({"linear1.weight": fr.LoRA(2)}, "batch_first=False"),
+        ({"linear1.weight": fr.LoRA(2)}, "routed or mixed"),
         ({"linear1.weight": (fr.LoRA(2), fr.Mask())}, "a link follows"),
     ],
 )
 def test_rows_that_a_layer_cannot_follow(transforms, message):
     layer = nn.TransformerEncoderLayer(4, 2, 4).requires_grad_(False)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, RuntimeError), match=message):
         fr.reparametrize(layer, stacked(layer, transforms), transforms, rows=torch.arange(2))(
             torch.ones(2, 2, 4)
         )

@@ -1,1 +1,1 @@
-"""Which entries of a tensor belong to which sample, and what `rows=` and calibration do with that."""
+"""Which entries of a tensor belong to which sample, for `rows=` and calibration."""

@@ -1,6 +1,5 @@
 """Which tensors `rows=` chooses among, and checking them."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -88,13 +87,14 @@ class Adapted:
 
 
 def find_adapted(
-    plan: Plan, stacks: Collection[str], has_base: bool, written: Collection[str]
+    plan: Plan, stacks: tuple[str, ...], has_base: bool, written: tuple[str, ...]
 ) -> Adapted:
     """Sort the weights that differ from row to row, and refuse those that cannot.
 
     An adapter that is no stack differs only if some row goes without adapters.
     """
-    weights, chains, built = plan.fact(weights_of, written), [], dict[int, list[Chain]]()
+    weights, chains = plan.fact(weights_of, written), []
+    built: dict[int, list[Chain]] = {}
     for chain in plan.chains.values():
         keys = [adapter_keys(chain, link) for link in chain.links]
         differs = [any([has_base or key in stacks for key in own]) for own in keys]  # noqa: C419

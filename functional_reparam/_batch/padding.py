@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._base import torch_private as private
 from .._base.errors import listing
 from .._base.tensors import tensors_in
-from .labels import HINT, OWN, POOLED, REAL, SHARED, UNKNOWN, is_padding, reduce
+from .labels import HINT, OWN, POOLED, REAL, SHARED, UNKNOWN, compact, is_padding, reduce
 from .tracer import Tracer
 
 # The keywords that each mask goes with, in the interface of transformers.
@@ -24,9 +24,19 @@ _WAY_OUT = "Pass batches without padding, such as one for each length"
 
 
 class Padding(Tracer):
-    """Follows each token of a batch, from the arguments that a mask goes with."""
+    """Follows each token of a batch, from the arguments that a mask goes with.
+
+    Args:
+        refusal: How an error begins, before a weight's name.
+    """
 
     by_token = True
+
+    def __init__(self, refusal: str) -> None:
+        super().__init__()
+        self.refusal = refusal
+        self._sizes: list[int] = []  # The number of tokens of each mask.
+        self._counts: dict[tuple[str, bool], Tensor] = {}  # How often a weight meets each token.
 
     def mark(self, module: nn.Module, batch: Any) -> Any:
         """Return the batch with labelled copies of its tensors, or None if it has no padding."""
@@ -39,14 +49,14 @@ class Padding(Tracer):
         named = {k: v.clone() if isinstance(v, Tensor) else v for k, v in named.items()}
         for tensor in tensors_in(named):
             self.write(tensor, torch.tensor(POOLED))
-        first = 0
         for key, mask in masks.items():
             if private.batch_levels(mask):
                 raise ValueError(f"Padding cannot be followed under vmap. {_WAY_OUT}.")
             with private.untransformed():
                 real = private.unwrapped(mask)
-                tokens = torch.arange(real.numel(), device=real.device).view_as(real) + first
-                tokens, first = tokens + REAL * real, first + real.numel()
+                tokens = torch.arange(real.numel(), device=real.device).view_as(real)
+                tokens = tokens + sum(self._sizes) + REAL * real
+                self._sizes.append(real.numel())
                 for name in _covered(key, real, named):
                     label = tokens.view(*real.shape, *[1] * (named[name].ndim - 2))
                     self.write(named[name], OWN + label)
@@ -54,14 +64,13 @@ class Padding(Tracer):
                     self.write(named[key], HINT + tokens)
         return named
 
-    def is_real(self, x: Tensor, dims: list[int] | None, name: str, refusal: str) -> Tensor:
+    def is_real(self, x: Tensor, dims: list[int] | None, name: str) -> Tensor:
         """Return which entries of a weight's input count, in a shape that broadcasts to it.
 
         Args:
             x: The input.
             dims: The dimensions that make up one input, or None if they are not known.
             name: The weight's name.
-            refusal: How an error begins.
         """
         with private.untransformed():
             whole = self.read(x)
@@ -69,27 +78,60 @@ class Padding(Tracer):
             padding = is_padding(label)
             is_unsettled = (label == UNKNOWN).any() or (is_padding(whole) & ~padding).any()
             if is_unsettled or (dims is None and padding.any() and (label < HINT).any()):
-                raise ValueError(
-                    f"{refusal} {name!r}: the batch has padding, and its mask cannot be matched "
-                    f"to the input of shape {tuple(x.shape)}, which mixes tokens or comes from "
-                    f"an operator that is not known. {_WAY_OUT}, or leave it out with only=."
-                )
+                raise self._unmatched(name)
             if label.numel() and (label == SHARED).all():
                 warnings.warn(
                     f"The input of {name!r} does not come from the batch, so no mask applies to "
                     f"it, and it counts as a whole. {_WAY_OUT}, or leave it out with only=.",
                     stacklevel=2,
                 )
+            tokens = compact(label) if dims is None else label
+            counts = (tokens[tokens >= HINT] % REAL).bincount(minlength=sum(self._sizes)).cpu()
+            key = name, x.is_floating_point()
+            self._counts[key] = counts + self._counts.get(key, 0)
             return ~padding
+
+    def require_even(self) -> None:
+        """Refuse a weight that has met some tokens again and again, and others less often.
+
+        A recurrence, or a token that is spread over all positions, leaves its label in places
+        that may be padding.
+        """
+        for (name, _), counts in self._counts.items():
+            if any(own.max() > max(1, own.min()) for own in counts.split(self._sizes)):
+                raise self._unmatched(name)
+
+    def follow_steps(self, x: Tensor, output: Tensor, *states: Tensor) -> None:
+        """Label the results of one of torch's recurrent layers, whose steps keep their tokens."""
+        with private.untransformed():
+            self.write(output, reduce(self.read(x), [-1]))
+            for state in states:
+                self.write(state, torch.tensor(POOLED))
+
+    def _unmatched(self, name: str) -> ValueError:
+        return ValueError(
+            f"{self.refusal} {name!r}: the batch has padding, and its mask cannot be matched to "
+            "the layer's input, which mixes tokens or comes from an operator that is not known. "
+            f"{_WAY_OUT}, or leave it out with only=."
+        )
+
+
+def _parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
+    """Return the parameters of the module's forward, inside any `torch.compile`."""
+    inner = next(module.children()) if private.is_compile_wrapper(module) else module
+    try:
+        return inspect.signature(inner.forward).parameters
+    except ValueError:  # It is a builtin.
+        return {}
 
 
 def _by_name(module: nn.Module, batch: Any) -> dict[str, Any]:
     """Return a batch as keywords, or none if its arguments have no names."""
     if isinstance(batch, Mapping):
         return dict(batch)
-    if not isinstance(batch, (tuple, list)):
+    if not isinstance(batch, (tuple, list)) or isinstance(batch, nn.utils.rnn.PackedSequence):
         return {}
-    parameters = list(inspect.signature(module.forward).parameters.values())[: len(batch)]
+    parameters = list(_parameters(module).values())[: len(batch)]
     names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
     return dict(zip(names, batch, strict=True)) if len(names) == len(batch) else {}
 
@@ -105,22 +147,24 @@ def _is_mask(key: str, mask: Any) -> bool:
 
 
 def _add_targets(module: Any, named: dict[str, Any], masks: dict[str, Tensor]) -> None:
-    """Take a decoder's padding from the end of `labels`, and its input too if there is none."""
+    """Give a decoder its input and its mask, if it would make them of `labels` or the source."""
     key, labels = "decoder_attention_mask", named.get("labels")
-    has_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    if not (has_decoder and isinstance(labels, Tensor) and labels.ndim == 2):
+    if "decoder_input_ids" not in _parameters(module):
         return
     given = [named[name] for name in _COVERED[key] if named.get(name) is not None]
-    if all(each.shape[:2] == labels.shape for each in given):
-        masks.setdefault(key, (labels != _IGNORED).flip(1).cumsum(1).flip(1) > 0)
-    if not given:
-        if hasattr(module, "prepare_decoder_input_ids_from_labels"):
-            named["decoder_input_ids"] = module.prepare_decoder_input_ids_from_labels(labels)
-        elif private.any_in_batch(~masks[key]):
+    if isinstance(labels, Tensor) and labels.ndim == 2:
+        if all(each.shape[:2] == labels.shape for each in given):
+            masks.setdefault(key, (labels != _IGNORED).flip(1).cumsum(1).flip(1) > 0)
+    elif not given and "attention_mask" in masks and "input_ids" in named:
+        labels = named["input_ids"]
+        masks.setdefault(key, masks["attention_mask"])
+    if not given and key in masks and private.any_in_batch(~masks[key]):
+        if not hasattr(module, "prepare_decoder_input_ids_from_labels"):
             raise ValueError(
-                f"The labels have padding, and {type(module).__name__} does not say how it makes "
-                "its decoder's input of them. Add decoder_input_ids and decoder_attention_mask."
+                f"The batch has padding, and {type(module).__name__} does not say how it makes "
+                "its decoder's input. Add decoder_input_ids and decoder_attention_mask."
             )
+        named["decoder_input_ids"] = module.prepare_decoder_input_ids_from_labels(labels)
 
 
 def _covered(key: str, mask: Tensor, named: dict[str, Any]) -> list[str]:

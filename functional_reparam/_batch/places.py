@@ -10,7 +10,6 @@ from .._base import torch_private as private
 from .._base.tensors import tensors_in
 from .labels import MIXED, OWN, REAL, SHARED, UNKNOWN, reduce
 from .rules import Step, is_contraction, is_entrywise
-from .shadow import Shadow
 from .tracer import Tracer
 
 
@@ -43,11 +42,19 @@ Places = dict[tuple[str, tuple[int, ...]], Place]  # By a weight's name and the 
 
 
 class _Note(NamedTuple):
-    """The last adapted layer before a tensor, and whether its place is yet to be confirmed."""
+    """What lies before a tensor.
 
-    name: str
+    Attributes:
+        name: The last adapted weight, if any.
+        is_guess: Whether its place is yet to be confirmed.
+        is_repeated: Whether its layer's output has grown by that place.
+        is_routed: Whether values decided the order of the tensor's rows.
+    """
+
+    name: str = ""
     is_guess: bool = False
     is_repeated: bool = False
+    is_routed: bool = False
 
 
 def refusal(name: str, problem: str) -> RuntimeError:
@@ -75,12 +82,11 @@ class RowTracer(Tracer):
         self._repeated: str | None = None
         self._has_mixed = False
 
-    def run(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Return `forward(args, kwargs)`, or raise if it refutes a place."""
-        args, kwargs = self._mark((args, kwargs))
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Return what a function gives, or raise if it refutes a place."""
         try:
             with self:
-                output = forward(args, kwargs)
+                output = function(*args)
         except (RuntimeError, ValueError) as error:
             if self._repeated is None or str(error).startswith("rows cannot"):
                 raise
@@ -89,7 +95,8 @@ class RowTracer(Tracer):
             self._check(output)
         return output
 
-    def _mark(self, arguments: Any) -> Any:
+    def mark(self, arguments: Any) -> Any:
+        """Return the arguments of a call, with their rows labelled."""
         tensors = [each for each in tensors_in(arguments) if each.ndim]
         batch = (
             [each for each in tensors if len(each) == self.count]
@@ -130,8 +137,10 @@ class RowTracer(Tracer):
         """Return what a layer gives for the place of `x`, among so many leading dimensions."""
         with private.untransformed():
             label = reduce(self.read(x), range(leading, x.ndim), MIXED)
-            is_shared = not label.any()
+            is_shared = bool(x.numel()) and not label.any()
             place = self._guess(x, leading) if is_shared else self._find(label, leading)
+            if leading and not x.numel() and len(x) in range(self.count, len(x) + 1, self.count):
+                place = Place()
         if place is None:
             raise refusal(
                 name,
@@ -145,7 +154,8 @@ class RowTracer(Tracer):
         with self.paused():
             output = run(place)
         self._repeated = name if place.repeat else self._repeated
-        note = note if note and note.is_guess else _Note(name, is_shared, bool(place.repeat))
+        self.is_routed = self.is_routed or note.is_routed
+        note = note if note.is_guess else _Note(name, is_shared, bool(place.repeat))
         self.write(output, self._pattern(place, output), note)
         return output
 
@@ -161,10 +171,12 @@ class RowTracer(Tracer):
             self.write(output, reduce(self.read(x), [-1], MIXED), note)
         return output
 
-    def _note_at_layer(self, x: Tensor) -> _Note | None:
-        shadow = self.shadow(x)
-        note: _Note | None = shadow.note if shadow else None
-        if note and note.is_repeated:
+    def _note_of(self, tensor: Tensor) -> _Note:
+        return getattr(self.shadow(tensor), "note", None) or _Note()
+
+    def _note_at_layer(self, x: Tensor) -> _Note:
+        note = self._note_of(x)
+        if note.is_repeated:
             raise refusal(note.name, _NOT_ADDED)
         return note
 
@@ -186,33 +198,46 @@ class RowTracer(Tracer):
                 return Place()
         return Place(repeat="first" if leading and len(x) == 1 else "new")
 
-    def view(self, step: Step, shadows: list[Shadow]) -> None:
-        note = shadows[0].note
-        if note and note.is_repeated and step.name not in ("expand", "detach", "alias"):
+    def view(self, step: Step) -> None:
+        note = self._note_of(step.tensors[0])
+        if note.is_repeated and step.name not in ("expand", "detach", "alias"):
             raise refusal(note.name, _NOT_ADDED)
 
-    def note(self, step: Step, shadows: list[Shadow], label: Tensor) -> _Note | None:
-        is_routed = any(map(self.shadow, step.indices))
-        self.is_routed = self.is_routed or is_routed
+    def note(self, step: Step, label: Tensor) -> _Note:
+        notes = [self._note_of(tensor) for tensor in step.tensors]
+        names = [note.name for note in notes if note.name]
+        routes, was_routed = any(map(self.shadow, step.indices)), any(n.is_routed for n in notes)
+        if names and step.indices and step.has_clashed:
+            raise refusal(names[-1], "what it gives for one row ends up in another")
+        # Other data may clash here, unless the rows choose by their own results, as beams do.
+        is_own_choice = step.name == "index_select" and notes[1].name
+        if names and routes and step.has_met and not (was_routed or is_own_choice):
+            self.is_routed = True
         if is_contraction(step.func) and (label == MIXED).all():
             self._has_mixed = True
-        notes = [shadow.note for shadow in shadows if shadow.note]
         guess = next((note for note in notes if note.is_guess), None)
-        if notes and step.indices and step.has_clashed:
-            raise refusal(notes[-1].name, "what it gives for one row ends up in another")
-        if guess is None:
-            return notes[-1] if notes else None
+        note = _Note("".join(names[-1:])) if guess is None else self._try(guess, step, label)
+        return note._replace(is_routed=(routes or was_routed) and not self._is_anchored(step))
+
+    def _is_anchored(self, step: Step) -> bool:
+        """Whether an argument with the rows in a fixed order decides that of the result."""
+        if is_entrywise(step.func) or step.name == "masked_scatter":
+            anchors = [each for each in step.tensors if each.shape == step.results[0].shape]
+        else:
+            anchors = step.tensors[:1] if is_contraction(step.func) else []
+        fixed = [each for each in anchors if not self._note_of(each).is_routed]
+        return any((step.label(each) >= OWN).all() for each in fixed)
+
+    def _try(self, guess: _Note, step: Step, label: Tensor) -> _Note:
+        """Return the note of a place on trial after this step, or raise if that refutes it."""
         sure = [
             tensor
             for tensor in step.tensors
-            if (shadow := self.shadow(tensor)) and not (shadow.note and shadow.note.is_guess)
-            if (shadow.labels >= OWN).any()
+            if not self._note_of(tensor).is_guess and (step.label(tensor) >= OWN).any()
         ]
-        if guess.is_repeated and (
-            not is_entrywise(step.func) or any(each.ndim != label.ndim for each in sure)
-        ):
-            raise refusal(guess.name, _NOT_ADDED)
-        if step.has_clashed or ((label > SHARED) & (label <= UNKNOWN)).any():
+        fits = is_entrywise(step.func) and all(each.ndim == label.ndim for each in sure)
+        is_lost = step.has_clashed or ((label > SHARED) & (label <= UNKNOWN)).any()
+        if is_lost or (guess.is_repeated and not fits):
             raise refusal(guess.name, _NOT_ADDED)
         joined = self._find(label, label.ndim) if step.name == "cat" else None
         if sure and (step.has_met or (joined and joined.rounds == 1)):
@@ -221,16 +246,14 @@ class RowTracer(Tracer):
         return guess
 
     def _check(self, output: Any) -> None:
-        found = [(each, self.shadow(each)) for each in tensors_in(output)]
-        noted = [(each, shadow.note) for each, shadow in found if shadow and shadow.note]
+        noted = [(each, note) for each in tensors_in(output) if (note := self._note_of(each)).name]
         for tensor, note in noted:
-            if note.is_guess and (note.is_repeated or self._find(self.read(tensor), 1) != Place()):
+            is_first = (
+                not note.is_guess or self._find(self.read(tensor), min(tensor.ndim, 1)) == Place()
+            )
+            if note.is_repeated or not is_first:
                 raise refusal(note.name, _NOT_ADDED)
-        if (
-            noted
-            and self._has_mixed
-            and all((self.read(tensor) == MIXED).all() for tensor, _ in noted)
-        ):
+        if noted and self._has_mixed and all((self.read(t) == MIXED).all() for t, _ in noted):
             raise refusal(
                 noted[0][1].name,
                 "the module mixes the entries of its arguments' first dimension, so that is not "

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -58,9 +59,9 @@ class MixedBatch:
 
     def take_over(self, weights: Derivation, rows: Any) -> None:
         """Have the derived weights follow the rows. Call it before they are seated."""
-        rows.run, values = self._act, dict[str, Any](weights.values)
+        rows.run = self._act
         for name in self.adapted.acting:
-            if isinstance(values[name], Tensor):
+            if isinstance(weights.values[name], Tensor):
                 raise ValueError(Rows.no_weight(weights.plan.chains[name]))
         for chain in [chain for chains in self.adapted.built.values() for chain in chains]:
             given = weights.given(chain)
@@ -84,9 +85,19 @@ class MixedBatch:
         if {name for name, _ in known.get(kind, ())} == names:
             self.places, self._forget = known[kind], lambda: known.pop(kind, None)
             return forward(args, kwargs)
-        tracer = self._tracer = RowTracer(self.count, self.places)
+        tracer = RowTracer(self.count, self.places)
+        traced = functools.partial(self._trace, tracer, twins)
+        output = traced(forward, *tracer.mark((args, kwargs)))
+        if isinstance(output, GeneratorType):
+            return _each_step(output, traced)
+        if not tracer.is_routed:
+            known[kind] = self.places
+        return output
+
+    def _trace(self, tracer: RowTracer, twins: list[Any], *call: Any) -> Any:
         with contextlib.ExitStack() as undo:
             undo.callback(setattr, self, "_tracer", None)
+            self._tracer = tracer
             if any(map(private.is_compile_wrapper, twins)):
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             for twin in [twins[i] for i in self.adapted.other_linear]:
@@ -96,10 +107,7 @@ class MixedBatch:
                 else:
                     undo.callback(state.pop, "forward")
                 state["forward"] = functools.partial(tracer.linear, twin.forward)
-            output = tracer.run(forward, args, kwargs)
-        if not tracer.is_routed:
-            known[kind] = self.places
-        return output
+            return tracer.run(*call)
 
     def in_place(
         self, name: str, x: Tensor, leading: int, run: Callable[[Place], Tensor]
@@ -168,6 +176,18 @@ class MixedBatch:
         return self.in_place(chain.name, input, input.ndim - _features(chain), run)
 
 
+def _each_step(steps: Generator[Any, Any, Any], traced: Callable[..., Any]) -> Any:
+    """Trace the code of a generator, which runs after its call has returned."""
+    sent = None
+    with contextlib.closing(steps):
+        while True:
+            try:
+                value = traced(steps.send, sent)
+            except StopIteration as end:
+                return end.value
+            sent = yield value
+
+
 def _features(chain: Chain) -> int:
     """Count the last dimensions of a layer's input that make up one input to its weight."""
     return 0 if chain.layout.lookup else len(chain.shape) - 1
@@ -180,7 +200,7 @@ def _each_row(
     if isinstance(x.layer, Convolution) and torch.is_autocast_enabled(plain.device.type):
         own = [{key: value[row] for key, value in members.items()} for row in range(len(plain))]
         return torch.stack(list(map(one_row, own, inputs, plain)))
-    return torch.func.vmap(one_row, randomness="different")(members, inputs, plain)  # type: ignore[no-any-return]
+    return torch.func.vmap(one_row, randomness="different")(members, inputs, plain)
 
 
 class _Known(Product):

@@ -1,7 +1,7 @@
 """For each of torch's operators, the labels of its results from those of its arguments.
 
 Views need no rule, since labels belong to memory. A rule returns one label for all results, which
-broadcasts to each, or a list with one for each. None stands for `SHARED`.
+broadcasts to each, or a list with one for each of the first.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._base.torch_private import argument_names
-from .labels import LEFT, MIXED, OWN, POOLED, SHARED, UNKNOWN, clash, compact, reduce
+from .labels import HINT, LEFT, MIXED, OWN, POOLED, SHARED, UNKNOWN, clash, compact, reduce
 
 
 @dataclass
@@ -75,10 +75,15 @@ class Step:
 
 
 def _entrywise(step: Step) -> Tensor:
-    return step.merge(*[compact(step.label(tensor)) for tensor in step.tensors])
+    labels = [compact(step.label(tensor)) for tensor in step.tensors]
+    label = step.merge(*labels)
+    # A mask that multiplies says whose each entry is. One that is added may be that of the keys.
+    for each in labels if step.by_token and step.name != "mul" else ():
+        label = label.masked_fill((each == UNKNOWN) & (label < LEFT), UNKNOWN)
+    return label
 
 
-def _like_first(step: Step) -> list[Tensor | None]:
+def _like_first(step: Step) -> list[Tensor]:
     return [step.label(step.tensors[0])]
 
 
@@ -115,16 +120,14 @@ def _pick(step: Step) -> Tensor:
         dims, by_index = list(range(source.ndim)), picked
     if not step.by_token:
         step.merge(picked, by_index)
-        # A row that chooses among its own entries, as a beam does, stays where it is.
-        is_own = picked.shape == label.shape and bool((picked == by_index).all())
         deciding = [[dim] for dim in dims] if len(dims) == len(indices) else [dims] * len(indices)
-        pairs = () if is_own and torch.equal(picked, label) else zip(indices, deciding, strict=True)
+        pairs = zip(indices, deciding, strict=True)
         step.indices = tuple(index for index, along in pairs if not _is_even(label, along))
     return torch.where(picked >= LEFT, picked, torch.maximum(picked, by_index))
 
 
 def _put(step: Step) -> Tensor:
-    """What is written into a place that belongs to a sample or token belongs to that."""
+    """What is written takes its label along, unless a mask has chosen its place."""
     given, old = step.given, step.label(step.given["self"]).contiguous()
     source = next((given[name] for name in ("src", "source", "values") if name in given), None)
     indices = [each for each in step.tensors[1:] if each is not source]
@@ -154,8 +157,12 @@ def _put(step: Step) -> Tensor:
     is_within = step.name.startswith("scatter") and _is_even(moved, [given["dim"]])
     if (moved >= LEFT).any() and not is_within:
         step.indices = tuple(indices)
-    step.merge(old, moved)
-    return torch.where(old >= OWN, old, torch.maximum(old, moved))
+    if any(index.dtype == torch.bool for index in indices):  # A row asks for values, as of images.
+        step.merge(old, moved)
+        return torch.where(old >= OWN, old, torch.maximum(old, moved))
+    if given.get("accumulate") or "reduce" in given or step.name.endswith("add"):
+        return step.merge(old, moved)
+    return torch.where((moved >= HINT) | (moved == UNKNOWN), moved, torch.maximum(old, moved))
 
 
 def _is_even(label: Tensor, dims: list[int]) -> bool:
@@ -185,7 +192,7 @@ def _in_place_along(step: Step) -> Tensor:
     return torch.maximum(compact(label), reduce(label, _dims(step, -1)))
 
 
-def _layer_norm(step: Step) -> list[Tensor | None]:
+def _layer_norm(step: Step) -> list[Tensor]:
     label = step.label(step.tensors[0])
     dims = range(-len(step.given["normalized_shape"]), 0)
     return [torch.maximum(compact(label), reduce(label, dims))]
@@ -199,11 +206,13 @@ def _product(step: Step) -> Tensor:
     elif right.ndim > left.ndim:  # Tokens, sorted by the expert that takes them.
         label = reduce(left, [-1])
     else:
-        label = step.merge(reduce(left, [-1]), reduce(right, [-2]), is_product=True)
+        left = reduce(left, [-1])
+        label = step.merge(left, reduce(right, [-2]), is_product=True)
+        label = label.masked_fill(left == UNKNOWN, UNKNOWN) if step.by_token else label
     return step.merge(label, *map(compact, added))
 
 
-def _attention(step: Step) -> list[Tensor | None]:
+def _attention(step: Step) -> list[Tensor]:
     query, key, value = map(step.label, step.tensors[:3])
     several = POOLED if step.by_token else MIXED
     read = [reduce(each, [-3, -2, -1], several) for each in (key, value)]
@@ -221,6 +230,29 @@ def _embedding(step: Step) -> Tensor:
     rows = reduce(table, [1])[step.tensors[1]]
     step.indices = (step.tensors[1],) if table.any() else ()
     return torch.where(rows >= LEFT, rows, torch.maximum(rows, indices[..., None]))
+
+
+def _bags(step: Step) -> list[Tensor]:
+    table, indices, offsets = step.tensors[:3]
+    if step.label(table).any():
+        return [_unknown(step)]
+    places = torch.arange(len(indices), device=indices.device)
+    spread = 0, torch.bucketize(places, offsets.long(), right=True) - 1, step.label(indices)
+    top = step.label(offsets).scatter_reduce(*spread, "amax", include_self=False)
+    top = top.masked_fill(clash(top, top.scatter_reduce(*spread, "amin")), POOLED)
+    return [torch.where(top > SHARED, top, step.label(offsets))[: len(step.results[0]), None]]
+
+
+def _bilinear(step: Step) -> Tensor:
+    one, _, other = step.tensors
+    if (one.ndim, other.ndim, step.given["sumdim"]) != (2, 2, [2, 3]):
+        return _unknown(step)
+    return step.merge(reduce(step.label(one), [1]), reduce(step.label(other), [1]))
+
+
+def _distances(step: Step) -> Tensor:
+    one, other = (reduce(step.label(tensor), [-1]) for tensor in step.tensors)
+    return step.merge(one, other.mT, is_product=True)
 
 
 def _by_sample(kept: Callable[[Step], int]) -> Callable[[Step], Tensor]:
@@ -246,7 +278,7 @@ def _convolution(step: Step) -> Tensor:
     return reduce(label, [1] if is_pointwise else range(1, x.ndim), UNKNOWN)
 
 
-def _recurrent(step: Step) -> list[Tensor | None]:
+def _recurrent(step: Step) -> list[Tensor]:
     """A step's output keeps its token. Samples must not lie along the time."""
     x = step.label(step.tensors[0])
     time = int(step.name != "mkldnn_rnn_layer" and step.given["batch_first"])
@@ -255,6 +287,11 @@ def _recurrent(step: Step) -> list[Tensor | None]:
     last = reduce(x, [time, 2], POOLED if step.by_token else MIXED)
     states = [last.squeeze(time)] * 2
     return [reduce(x, [2]) if step.by_token else last, *states]
+
+
+def _nonzero(step: Step) -> Tensor:
+    """Places in a tensor belong to no sample, even if only one has any."""
+    return _unknown(step).clamp(max=MIXED if step.by_token else UNKNOWN)
 
 
 def _unknown(step: Step) -> Tensor:
@@ -282,7 +319,11 @@ _RULES: dict[Callable[[Step], Any], str] = {
     _in_place_along: "softmax safe_softmax log_softmax cumsum cumprod logcumsumexp cummax cummin",
     _layer_norm: "native_layer_norm fused_rms_norm",
     _product: "mm bmm mv addmm baddbmm addmv int_mm grouped_mm grouped_mm_fallback",
+    _nonzero: "nonzero",
     _embedding: "embedding",
+    _bags: "embedding_bag embedding_bag_forward_only",
+    _bilinear: "trilinear",
+    _distances: "cdist_forward euclidean_dist",
     _convolution: "convolution",
     _recurrent: "mkldnn_rnn_layer cudnn_rnn",
     _by_sample(lambda step: 1): """multinomial grid_sampler_2d grid_sampler_3d

@@ -59,8 +59,8 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
         tensor = private.unwrapped(tensor)
         return self._shadows.get(tensor.untyped_storage()) if _is_dense(tensor) else None
 
-    def note(self, step: Step, shadows: list[Shadow], label: Tensor) -> Any:
-        """Return the note for the results of a step, given its arguments' shadows."""
+    def note(self, step: Step, label: Tensor) -> Any:
+        """Return the note for the results of a step."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -68,8 +68,8 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if self._is_paused or not hasattr(func, "overloadpacket"):
             return func(*args, **kwargs)
-        shadows = [each for each in map(self.shadow, tensors_in((args, kwargs))) if each]
-        if shadows and torch.is_inference_mode_enabled():  # It leaves `linear` and the like whole.
+        is_reached = any(map(self.shadow, tensors_in((args, kwargs))))
+        if is_reached and torch.is_inference_mode_enabled():  # It leaves `linear` and others whole.
             with self:
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
@@ -78,25 +78,25 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
         with private.untransformed():
             if func is torch.ops.aten.lift_fresh.default and result.ndim:
                 self._set(result, torch.tensor(SHARED), None)  # Python may have read it from data.
-            elif shadows and not func.__name__.startswith(_NO_EFFECT):
+            elif is_reached and not func.__name__.startswith(_NO_EFFECT):
                 given = dict(zip(names_of(func), args, strict=False)) | kwargs
                 results = [each for each in tensors_in(result) if _is_dense(each)]
-                self._follow(Step(func, given, results, self._label, self.by_token), shadows)
+                self._follow(Step(func, given, results, self._label, self.by_token))
         return result
 
-    def _follow(self, step: Step, shadows: list[Shadow]) -> None:
+    def _follow(self, step: Step) -> None:
         if any(tensor.is_nested for tensor in step.tensors):
             return
         if step.func.is_view or torch.Tag.inplace_view in step.func.tags:
-            self.view(step, shadows)
+            self.view(step)
         elif step.results and step.results[0].numel():
             found = rule_of(step.func)(step)
             labels = found if isinstance(found, list) else [found] * len(step.results)
-            note = self.note(step, shadows, labels[0])
+            note = self.note(step, labels[0])
             for result, label in zip(step.results, labels, strict=False):
                 self._set(result, label, note)
 
-    def view(self, step: Step, shadows: list[Shadow]) -> None:
+    def view(self, step: Step) -> None:
         """Take notice of a view, which has its labels already."""
 
     def _label(self, tensor: Tensor) -> Tensor:

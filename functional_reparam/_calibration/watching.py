@@ -112,13 +112,14 @@ class Watcher(TorchFunctionMode):
         """Run one batch."""
         self.uses = {id(w): Use(w, name, lambda x: x) for name, w in self.weights.items()}
         self.altered = {}
-        padding = Padding()
+        padding = Padding(self.refusal)
         marked = padding.mark(self.module, batch)
         self.padding = None if marked is None else padding
+        tracer = self.padding or contextlib.nullcontext()
         # A compiled submodule would try to trace the watcher.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            with self.padding or contextlib.nullcontext(), self:
-                call(net, batch if marked is None else marked)
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"), tracer, self:
+            call(net, batch if marked is None else marked)
+        padding.require_even()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -126,7 +127,10 @@ class Watcher(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _OPENED:
             with self:
-                return _OPENED[func](*args, **kwargs)
+                result = _OPENED[func](*args, **kwargs)
+            if self.padding is not None and func in recurrent.REPLACEMENTS and args[0].ndim == 3:
+                self.padding.follow_steps(args[0], *result)
+            return result
         result = func(*args, **kwargs)
         if getattr(func, "__name__", None) in _GROUPED:
             self._grouped(*args, **kwargs)
@@ -189,16 +193,14 @@ class Watcher(TorchFunctionMode):
     def _without_padding(self, use: Use, x: Tensor, dims: list[int] | None) -> Tensor:
         if self.padding is None:
             return x
-        is_real = self.padding.is_real(x, dims, use.name, self.refusal)
+        is_real = self.padding.is_real(x, dims, use.name)
         with self._unlabelled():
             return torch.where(is_real, x, 0)
 
     def _lookup(self, use: Use, indices: Tensor, pick: Callable[[Tensor], Tensor]) -> None:
         def of_real(weight: Tensor) -> Tensor:
             assert self.padding is not None
-            return (
-                pick(weight) * self.padding.is_real(indices, [], use.name, self.refusal)[..., None]
-            )
+            return pick(weight) * self.padding.is_real(indices, [], use.name)[..., None]
 
         with self._unlabelled():
             self.lookup(use, pick if self.padding is None else of_real)

@@ -168,7 +168,7 @@ class _Products(Watcher):
         members, inputs = self._coordinates(use, chain)
         if product.func is functional.linear:
             members, inputs = members.mT, inputs.mT
-        elif is_first and inputs.ndim > 1:  # W x is the transpose of xᵀ Wᵀ.
+        elif is_first and x is not None and inputs.ndim > 1:  # W x is the transpose of xᵀ Wᵀ.
             members, inputs, x = members.mT, inputs.mT, x.mT if x.ndim > 1 else x
         is_known = product.func in (functional.linear, by_expert) or name in _MATRIX_PRODUCTS
         size = chain.shape[chain.layout.in_dim]

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.architectures import batches
-from tests.compress.helpers import STACKED, mixtral, tokens_by_expert
+from tests.architectures import batches, catalogue
+from tests.compress.helpers import mixtral, tokens_by_expert
 
 N = 4
 LENGTHS = (4, 1, 3, 2)
@@ -94,7 +94,7 @@ def test_padding_does_not_reach_routed_experts(implementation):
         "model.layers.0.mlp.experts.gate_up_proj",
         {"input_ids": ids, "attention_mask": REAL},
     )
-    given = three(model, name, link=fr.Mask(layout=STACKED))
+    given = three(model, name, link=fr.Mask(layout=fr.Layout(1, 2, batch_dims=1)))
     alone = [tokens_by_expert(model, ids[row, None, :n]) for row, n in enumerate(LENGTHS)]
     expected = [x.T @ x for x in map(torch.cat, zip(*alone, strict=True))]
     found = fr.compress.hessians(*given, [batch], progress=False)[name]
@@ -105,6 +105,16 @@ def test_padding_does_not_reach_routed_experts(implementation):
 def test_architectures_whose_sizes_all_coincide(name):
     for job in ("rows, linear layers and convolutions", "Hessians and Wanda"):
         assert batches.verdict_of(job, name) == "right"
+
+
+def test_a_decoder_that_reads_the_shifted_source():
+    model, ids = catalogue.build("bart"), torch.randint(3, 50, (N, N))
+    name = "model.decoder.layers.1.fc1.weight"
+    given, alone = three(model, name), [ids[row, None, :n] for row, n in enumerate(LENGTHS)]
+    padded = fr.compress.hessians(*given, [(ids, REAL)], progress=False)
+    assert_close(padded, fr.compress.hessians(*given, alone, progress=False), atol=1e-4, rtol=1e-4)
+    with pytest.raises(ValueError, match="Add decoder_input_ids"):
+        fr.compress.hessians(*three(model.model, name[6:]), [(ids, REAL)], progress=False)
 
 
 def test_one_tensor_as_source_and_target():
@@ -121,17 +131,40 @@ def test_one_tensor_as_source_and_target():
 def test_a_mask_that_cannot_be_matched_is_reported(measure):
     x, plain = torch.randn(N, N, N), Around(FORMS["plain"])
     mixing = Around(lambda layer, x, mask: layer(F.avg_pool1d(x.mT, 3, 1, 1).mT))
-    for model in (mixing, Around(lambda layer, x, mask: layer(x.mT), nn.Conv1d(N, N, 3))):
+    wide = Around(lambda layer, x, mask: layer(x.mT), nn.Conv1d(N, N, 3))
+
+    def mixed_queries(layer, x, mask):
+        scores = F.avg_pool1d(x.mT, 3, 1, 1).mT @ x.mT + mask[:, None].log()
+        return layer(scores.softmax(-1) @ x)
+
+    for model in (mixing, wide, Around(mixed_queries)):
         with pytest.raises(ValueError, match=r"'layer\.weight'.*cannot be matched.*only="):
             measure(model, (x, REAL))
     with pytest.raises(ValueError, match="fits no other tensor"):
         measure(plain, (x, REAL[:, :3]))
-    with pytest.raises(ValueError, match="fits each of 'x'.*'other'"):
+    with pytest.raises(ValueError, match=r"fits each of 'x'.*'other'"):
         measure(plain, (x, REAL, x))
     with pytest.warns(UserWarning, match="does not say which tokens are padding"):
         measure(plain, (x, REAL[:, None]))
-    with pytest.warns(UserWarning, match="'layer.weight' does not come from the batch"):
+    with pytest.warns(UserWarning, match=r"'layer\.weight' does not come from the batch"):
         measure(Around(lambda layer, x, mask: x + layer(torch.eye(N))), (x, REAL))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrence_keeps_its_steps_apart_or_is_refused(kind):
+    rnn, x = kind(N, N, batch_first=True), torch.randn(N, N, N)
+    model, rows = Around(lambda layer, x, mask: layer(rnn(x)[0])), rnn(x)[0][REAL].detach()
+    assert_close(hessian(model, (x, REAL)), rows.T @ rows)
+
+    def by_hand(layer, x, mask):
+        memory = x[:, 0]
+        for step in x.unbind(1)[1:]:
+            memory = (step + memory).sigmoid() * memory
+            layer(memory)
+
+    for function in (by_hand, lambda layer, x, mask: layer(x[:, :1].expand_as(x))):
+        with pytest.raises(ValueError, match="cannot be matched"):
+            hessian(Around(function), (x, REAL))
 
 
 def test_a_weight_and_the_one_that_from_makes_of_it():

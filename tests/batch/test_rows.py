@@ -67,7 +67,7 @@ def check(model, transforms, *args, pick=lambda output: output, **options):
 
 
 def into_a_buffer(m, x):
-    buffer = x.new_zeros(x.shape)
+    buffer = x.new_zeros(N, len(x), N)
     for step in range(N):
         buffer[step] = x[:, step]
     return m.layer(buffer).transpose(0, 1)
@@ -91,6 +91,9 @@ ORDERS = {
     "einsum": lambda m, x: m.layer(torch.einsum("bti,oi->tbo", x, m.other.weight)).transpose(0, 1),
     "steps": lambda m, x: torch.stack([m.layer(step) for step in x.unbind(1)], 1),
     "twice": lambda m, x: sum(m.layer(torch.cat([x, x.tanh()])).chunk(2)),
+    "bilinear": lambda m, x: m.layer(F.bilinear(x, x, torch.ones(N, N, N) / N)),
+    "distances": lambda m, x: m.layer(torch.cdist(x, x + 1)),
+    "bags": lambda m, x: m.layer(F.embedding_bag(x.argmax(-1), m.other.weight)),
     "buffer": into_a_buffer,
     "class token": with_a_class_token,
     "complex": as_complex,
@@ -123,6 +126,13 @@ def test_with_other_options(options):
         check(model, transforms, torch.randn(N, N, N), **options)
 
 
+def test_a_generator_is_traced_step_by_step():
+    model, x = Around(lambda m, x: (m.encode(each) for each in (x, -x))), torch.randn(N, N, N)
+    originals, plain = stacked(model, LORA), Around(Around.encode, model.layer)
+    found = list(fr.reparametrize(model, originals, LORA, rows=ROWS)(x))
+    assert_close(found, [loop(plain, originals, LORA, each) for each in (x, -x)])
+
+
 def test_a_method_has_places_of_its_own():
     model, x = Around(lambda m, x: m.layer(x)), torch.randn(N, N, N)
     originals = stacked(model, LORA)
@@ -150,7 +160,7 @@ def test_compiling_takes_the_places_from_an_eager_call():
     model, x = Around(Around.encode), torch.randn(N, N, N)
     originals = stacked(model, LORA)
     net = fr.reparametrize(model, originals, LORA, rows=ROWS)
-    with pytest.raises(Exception, match="Call it once without torch.compile"):
+    with pytest.raises(Exception, match="Call it once without"):
         torch.compile(lambda x: net(x), backend="eager", fullgraph=True)(x)
     expected = loop(model, originals, LORA, x)
     assert_close(torch.compile(lambda x: net(x), backend="eager")(x), expected)
@@ -159,9 +169,14 @@ def test_compiling_takes_the_places_from_an_eager_call():
         assert_close(compiled(x), expected)
 
 
-def test_only_the_first_call_of_a_kind_is_traced(monkeypatch):
+@pytest.fixture
+def traces(monkeypatch):
     runs, run = [], RowTracer.run
     monkeypatch.setattr(RowTracer, "run", lambda *args: runs.append(1) or run(*args))
+    return runs
+
+
+def test_only_the_first_call_of_a_kind_is_traced(traces):
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**SIZES))
     transforms = dict.fromkeys(fr.select(model, "*proj.weight"), fr.LoRA(2))
     originals, mask = stacked(model, transforms), torch.ones(N, N).triu().long()
@@ -169,7 +184,7 @@ def test_only_the_first_call_of_a_kind_is_traced(monkeypatch):
     for beams in (1, 1, 2, 2):
         tokens = torch.randint(3, 50, (N, N))
         net(tokens, attention_mask=mask, max_new_tokens=2, num_beams=beams, pad_token_id=0)
-    assert len(runs) == 2
+    assert len(traces) == 2
 
 
 def test_rows_that_data_routes_are_never_taken_on_trust():
@@ -180,6 +195,27 @@ def test_rows_that_data_routes_are_never_taken_on_trust():
     assert_close(net(x, torch.arange(N)), loop(plain, originals, LORA, x))
     with pytest.raises(RuntimeError, match=r"'layer\.weight'.*routed.*fr\.func\.vmap"):
         net(x, torch.arange(N).flip(0))
+
+
+def test_rows_that_are_written_into_other_places():
+    def function(m, x):
+        buffer = torch.empty_like(x)
+        buffer[torch.arange(N).flip(0)] = x
+        return m.layer(buffer).flip(0)
+
+    model = Around(function)
+    with pytest.raises(RuntimeError, match="no dimension holds"):
+        fr.reparametrize(model, stacked(model, LORA), LORA, rows=ROWS)(torch.randn(N, N))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+def test_experts_between_adapted_layers_are_traced_once(implementation, traces):
+    sizes = SIZES | {"num_hidden_layers": 2, "num_key_value_heads": N, "hidden_size": 16}
+    model = hf.MixtralModel(hf.MixtralConfig(**sizes, experts_implementation=implementation))
+    transforms = dict.fromkeys(fr.select(model, "*v_proj.weight"), fr.LoRA(2))
+    with torch.no_grad():
+        check(model, transforms, torch.randint(50, (N, N)), pick=lambda output: output[0])
+    assert len(traces) == 1
 
 
 def test_images_that_belong_to_another_prompt():

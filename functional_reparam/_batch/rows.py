@@ -82,8 +82,9 @@ class MixedBatch:
             return forward(args, kwargs)
         names = {*self.adapted.acting, *(own[0].name for own in self.adapted.built.values())}
         known, kind = remembered(self.survey), self.kind
-        if {name for name, _ in known.get(kind, ())} == names:
-            self.places, self._forget = known[kind], lambda: known.pop(kind, None)
+        places = known.get(kind, {})
+        if {name for name, _ in places} == names:  # Other data may reach a layer that was skipped.
+            self.places, self._forget = places, lambda: known.pop(kind, None)
             return forward(args, kwargs)
         tracer = RowTracer(self.count, self.places)
         traced = functools.partial(self._trace, tracer, twins)

@@ -206,7 +206,8 @@ def _product(step: Step) -> Tensor:
     elif right.ndim > left.ndim:  # Tokens, sorted by the expert that takes them.
         label = reduce(left, [-1])
     else:
-        left = reduce(left, [-1])
+        # Attention pools tokens. A weight that reads several at once leaves their place open.
+        left = reduce(left, [-1], POOLED if right.any() else UNKNOWN)
         label = step.merge(left, reduce(right, [-2]), is_product=True)
         label = label.masked_fill(left == UNKNOWN, UNKNOWN) if step.by_token else label
     return step.merge(label, *map(compact, added))

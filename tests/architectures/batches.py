@@ -106,6 +106,7 @@ def by_row(name, types):
 def with_targets(model, name, batch):
     """Give a model with a decoder a target whose padding is not the source's."""
     target = catalogue.batch(name, LENGTHS[::-1])
+    model.config.use_cache = False  # With a cache, FSMT's decoder attends to its padding.
     if hasattr(model, "prepare_decoder_input_ids_from_labels") and name != "fsmt":
         return batch | {"labels": target["labels"]}
     source = {key: batch[key] for key in ("input_ids", "attention_mask")}
@@ -126,8 +127,12 @@ def real_inputs(model, name, batch, layers):
             rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
             found[key] += [x[:length] for x in rows] if name in KEEP_PADDING else rows
     # What all samples share is computed once for the batch, and counts once.
-    is_shared = {k: len(v) == SIZE and all(x.equal(v[0]) for x in v) for k, v in found.items()}
-    return {key: torch.cat(rows[:1] if is_shared[key] else rows) for key, rows in found.items()}
+    together = inputs_of(model, batch, layers)
+    is_shared = {
+        k: len(v) == SIZE and all(together[k][0].flatten(0, -2).equal(x) for x in v)
+        for k, v in found.items()
+    }
+    return {k: torch.cat(rows[:1] if is_shared[k] else rows) for k, rows in found.items() if rows}
 
 
 def calibration(name):
@@ -153,7 +158,7 @@ def calibration(name):
                 return f"{verdict} at {key}"
         return "right"
 
-    return without_refused(check, names) if names else "none"
+    return without_refused(check, list(inputs)) if inputs else "none"
 
 
 JOBS = {

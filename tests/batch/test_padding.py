@@ -137,7 +137,10 @@ def test_a_mask_that_cannot_be_matched_is_reported(measure):
         scores = F.avg_pool1d(x.mT, 3, 1, 1).mT @ x.mT + mask[:, None].log()
         return layer(scores.softmax(-1) @ x)
 
-    for model in (mixing, wide, Around(mixed_queries)):
+    def pairs(layer, x, mask):
+        return layer(torch.cat([x, x.roll(1, 1)], -1) @ torch.ones(2 * N, N))
+
+    for model in (mixing, wide, Around(mixed_queries), Around(pairs)):
         with pytest.raises(ValueError, match=r"'layer\.weight'.*cannot be matched.*only="):
             measure(model, (x, REAL))
     with pytest.raises(ValueError, match="fits no other tensor"):

@@ -177,7 +177,7 @@ class _Products(Watcher):
             and isinstance(x, Tensor)
             and inputs.ndim > 1
             and inputs.shape[-2] == size
-            and (inputs[..., 0] == torch.arange(size)).all()
+            and (inputs[..., 0] == torch.arange(size, device=inputs.device)).all()
         ):
             raise ValueError(
                 f"{self.refusal} {use.name!r}: {name} does not multiply the layer's inputs by it "
@@ -201,7 +201,7 @@ class _Products(Watcher):
             -1, *[1] * (len(shape) - 1 - layout.in_dim)
         )
         device = use.tensor.device
-        members, inputs = (use.view(t.to(device).expand(shape)).cpu() for t in (members, inputs))
+        members, inputs = (use.view(t.to(device).expand(shape)) for t in (members, inputs))
         return members, inputs
 
 

@@ -97,11 +97,11 @@ class CallWeights(Derivation):
                 if type(state[PARAMETERS]) is not BuiltOnRead:
                     state[PARAMETERS] = BuiltOnRead(state[PARAMETERS])
         for weight in self._deferred:
-            index = self.plan.owners[weight.chain.name]
             acts = weight.start < len(weight.chain.links)
-            if acts and (operation := operation_of(survey.modules[index])) is not None:
-                state = twins[index].__dict__
-                state["forward"] = _ActingForward(weight, operation, state[PARAMETERS])
+            for index, _, _ in survey.slots[weight.chain.name].sites.values() if acts else ():
+                if (operation := operation_of(survey.modules[index])) is not None:
+                    state = twins[index].__dict__
+                    state["forward"] = _ActingForward(weight, operation, state[PARAMETERS])
 
     def run(self, forward: Callable[[], Any]) -> Any:
         """Run the forward, and refuse it if it wrote into a deferred weight."""

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from .._base.errors import listing
+from .._base.layout import OUT_IN
 from .._base.protocol import Tensors
+from .._modules.layers import layout_of
 from .._weights.chain import Chain
 from .._weights.inverse import invert
 from .._weights.plan import Plan
@@ -57,6 +59,7 @@ def start(
     derived: Tensors | None = None,
 ) -> tuple[Chain, Tensors]:
     """Invert a chain around the shared tensors that exist already."""
+    _warn_of_tied_grid(plan, chain, fresh_from)
     try:
         chain, stored, _ = invert(
             chain, weight, tensors, fresh_from, generator, plan.holders, derived
@@ -69,6 +72,24 @@ def start(
                 )
         raise
     return chain, stored
+
+
+def _warn_of_tied_grid(plan: Plan, chain: Chain, fresh_from: int) -> None:
+    """Warn where naming an embedding gives its tied head scales that all tokens share."""
+    links, slot = [link.transform for link in chain.links], plan.survey.slots.get(chain.name)
+    if slot is None or not chain.layout.lookup or any(link.layout for link in links):
+        return
+    grids = [link for link in links[fresh_from:] if getattr(link, "_scales_by_output", False)]
+    for name, (index, _, attribute) in slot.sites.items() if grids else ():
+        if layout_of(plan.survey.modules[index], attribute, len(chain.shape)) == OUT_IN:
+            warnings.warn(
+                f"{chain.name!r} is tied to {name!r}, but is named as an embedding, so {grids[0]} "
+                "shares each scale among many tokens, which can cost much quality. For scales of "
+                f"each token, name {name!r} or pass layout=fr.Layout(0, 1). To keep this grid, "
+                "pass layout=fr.Layout(1, 0, lookup=True).",
+                stacklevel=5,
+            )
+            return
 
 
 def warn_of_unclaimed_stacks(chains: Iterable[Chain]) -> None:

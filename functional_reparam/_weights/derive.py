@@ -93,7 +93,7 @@ def weights_of(plan: Plan, written: Collection[str]) -> dict[str, Weight]:
         slot, weight = plan.survey.slots.get(name), Weight(chain, written=name in written)
         if slot is not None and name not in written:
             layers = [plan.survey.modules[site[0]] for site in slot.sites.values()]
-            acting = acting_links(chain, slot, plan.survey.modules[plan.owners[name]])
+            acting = acting_links(chain, slot, plan.survey.modules)
             # A recurrent layer lists its weights up front, and the others serve several chains.
             is_listed = name in sources or any([isinstance(m, nn.RNNBase) for m in layers])  # noqa: C419
             is_listed = is_listed or any([link.traits.borrows for link in chain.links])  # noqa: C419

@@ -42,3 +42,14 @@ def unpack_bits(packed: Tensor, bits: int, length: int) -> Tensor:
         codes = codes | (part << done) if done else part
         done += width
     return codes[..., :length]
+
+
+def take_bits(packed: Tensor, bits: int, places: Tensor) -> Tensor:
+    """Unpack only these entries of each row."""
+    eighth, codes, done = packed.shape[-1] // bits, places.new_zeros(()), 0
+    for width in _planes(bits):
+        length = eighth * width
+        part = packed.index_select(-1, eighth * done + places % length)
+        codes = codes | ((part >> places // length * width) & ((1 << width) - 1)) << done
+        done += width
+    return codes

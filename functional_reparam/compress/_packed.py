@@ -10,10 +10,14 @@ from torch.nn import functional
 
 from .._base.product import Operation, Product
 from .._base.protocol import Context, Field, Tensors, Traits, Transform
+from .._base.rows import rows_shape, to_rows
 from .._base.tensors import widen
-from .._base.torch_private import is_eager_autograd
+from .._base.torch_private import is_eager_autograd, is_plain_autograd, versions
+from .._weights.keys import key_of
 from ..transforms import Quantize
-from ._bits import pack_bits, packed_length, unpack_bits
+from . import _packed_product as kernels
+from ._bits import pack_bits, packed_length, take_bits, unpack_bits
+from ._cache import remembered
 
 # So many entries are unpacked at a time on a CPU, where they then stay in the cache.
 _TILE = 1 << 20
@@ -25,8 +29,9 @@ class Packed(Transform):
 
     All its tensors are frozen: `<tensor>_codes` (bytes), `<tensor>_scale`, `<tensor>_zero_point` if
     it is affine, and `<tensor>_dtype`, one entry whose dtype is the weight's. A linear layer
-    unpacks it in pieces, and again in backward, so the whole weight is never kept. It must be the
-    first link of its chain.
+    multiplies a few rows by the codes themselves on a CPU. Otherwise it unpacks them in pieces,
+    and again in backward. An embedding unpacks only its tokens. It must be the first link of its
+    chain.
 
     Attributes:
         bits: See `Quantize`.
@@ -50,6 +55,19 @@ class Packed(Transform):
     def _grid(self) -> Quantize:
         """The fake quantization with these options."""
         return Quantize(self.bits, affine=self.affine, per=self.per)
+
+    @property
+    def _middle(self) -> int:
+        """The code of zero in a symmetric grid."""
+        return (1 << (self.bits - 1)) - 1
+
+    @property
+    def _zero_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.bits <= 8 else torch.int32
+
+    @property
+    def _scales_by_output(self) -> bool:
+        return self._grid._scales_by_output
 
     @property
     def traits(self) -> Traits:
@@ -77,28 +95,41 @@ class Packed(Transform):
         """The `(x, own)` for what `Quantize._levels` gives."""
         own = {"dtype": scale.new_ones(1, dtype=dtype), "scale": scale[..., 0]}
         if self.affine:
-            own["zero_point"] = zero[..., 0].to(torch.uint8 if self.bits <= 8 else torch.int32)
+            own["zero_point"] = zero[..., 0].to(self._zero_dtype)
         return (pack_bits((levels + zero).flatten(1), self.bits),), own
 
     def forward(self, x: tuple[Tensor], own: Tensors, ctx: Context) -> Tensor:
+        self._require_dtypes(x[0], own, ctx)
         grid = self._grid
         return grid._join(self._values(x[0], own, grid._sizes(ctx)[2], slice(None)), ctx)
+
+    def _require_dtypes(self, codes: Tensor, own: Tensors, ctx: Context) -> None:
+        found = {"codes": (codes, torch.uint8)}
+        if self.affine:
+            found["zero_point"] = own["zero_point"], self._zero_dtype
+        for name, (tensor, dtype) in found.items():
+            if tensor.dtype != dtype:
+                raise ValueError(
+                    f"{key_of(ctx.name, self, name)!r} must be {dtype}, as it was packed, but is "
+                    f"{tensor.dtype}. Cast only the floating-point originals, as fr.to does."
+                )
 
     def _codes(self, x: tuple[Tensor], ctx: Context) -> Tensor:
         """The codes as whole numbers from zero up, with a row for each channel."""
         _, groups, size = self._grid._sizes(ctx)
         return unpack_bits(x[0], self.bits, groups * size)
 
-    def _values(self, codes: Tensor, own: Tensors, size: int, rows: slice) -> Tensor:
+    def _values(self, codes: Tensor, own: Tensors, size: int, rows: slice | Tensor) -> Tensor:
         """Some channels of the weight, as (channels, groups, size)."""
-        scale = widen(own["scale"][rows, :, None])
-        levels = unpack_bits(codes[rows], self.bits, scale.shape[1] * size)
-        levels = levels.reshape(*scale.shape[:2], size).to(scale.dtype)
-        zero = (
-            own["zero_point"][rows, :, None].to(scale.dtype)
-            if self.affine
-            else (1 << (self.bits - 1)) - 1
-        )
+        groups = own["scale"].shape[1]
+        levels = unpack_bits(codes[rows], self.bits, groups * size)
+        return self._on_grid(levels.reshape(len(levels), groups, size), own, (rows, ..., None))
+
+    def _on_grid(self, codes: Tensor, own: Tensors, index: Any) -> Tensor:
+        """The values of unpacked codes, whose scales and zero points `index` picks."""
+        scale = widen(own["scale"][index])
+        levels = codes.to(scale.dtype)
+        zero = own["zero_point"][index].to(scale.dtype) if self.affine else self._middle
         is_ours = is_eager_autograd() and not scale.requires_grad
         values = levels.sub_(zero).mul_(scale) if is_ours else (levels - zero) * scale
         return values.to(own["dtype"].dtype)
@@ -107,11 +138,71 @@ class Packed(Transform):
         self, x: Product, own: Tensors, ctx: Context, input: Tensor, bias: Tensor | None
     ) -> Tensor:
         stored: Any = x.build()
-        is_frozen = is_eager_autograd() and not own["scale"].requires_grad
-        if type(x.layer) is not Operation or not is_frozen or input.is_nested:
+        is_frozen = is_eager_autograd() and not own["scale"].requires_grad and not input.is_nested
+        if is_frozen and x.layer.layout.lookup:
+            return self._looked_up(input, stored[0], own, ctx)
+        if not is_frozen or type(x.layer) is not Operation:
             return x.layer(input, self.forward(stored, own, ctx), bias)
-        output = _Unpacking.apply(input, stored[0], self, own, ctx)  # type: ignore[no-untyped-call]
-        return output if bias is None else output + bias.to(output.dtype)  # type: ignore[no-any-return]
+        if input.requires_grad and torch.is_grad_enabled():
+            output: Tensor = _Unpacking.apply(input, stored[0], self, own, ctx)  # type: ignore[no-untyped-call]
+        else:  # An autograd function costs as much as a small product.
+            output = self._linear(input, stored[0], own, ctx)
+        return output if bias is None else output + bias.to(output.dtype)
+
+    on_input.serves_ties = True  # type: ignore[attr-defined]
+
+    def _looked_up(self, input: Tensor, codes: Tensor, own: Tensors, ctx: Context) -> Tensor:
+        """An embedding's output, from the codes of these tokens alone."""
+        self._require_dtypes(codes, own, ctx)
+        (count, width), size = ctx.shape, self._grid._sizes(ctx)[2]
+        # This refuses what an embedding would, where an index would count from the end.
+        every = torch.arange(count, device=codes.device)
+        tokens = functional.embedding(input, every[:, None]).flatten()
+        if self.per == "tensor":
+            places = tokens[:, None] * width + torch.arange(width, device=codes.device)
+            rows = self._on_grid(take_bits(codes, self.bits, places.flatten()), own, ...)
+        elif ctx.layout.out_dim:
+            picked = take_bits(codes, self.bits, tokens)
+            rows = self._on_grid(picked, own, (..., tokens // size)).mT
+        else:  # The grid of a tied head, whose channels are the tokens.
+            rows = self._values(codes, own, size, tokens).flatten(1)[:, :width]
+        return rows.reshape(*input.shape, width).contiguous()
+
+    def _linear(self, input: Tensor, codes: Tensor, own: Tensors, ctx: Context) -> Tensor:
+        """A linear layer's output: by a kernel for a few rows, and otherwise tile by tile."""
+        if kernels.can_take(input, ctx.shape[ctx.layout.in_dim], own["dtype"].dtype):
+            # Like any weight, a kernel is found once for each call.
+            key = "kernel", ctx.name, id(codes), *versions([codes, *own.values()])
+            kernel = ctx.once(key, lambda: self._kernel(codes, own, ctx))
+            if kernel is not None:
+                return kernel(input)
+        self._require_dtypes(codes, own, ctx)
+        parts = [functional.linear(input, tile) for tile in self._tiles(codes, own, ctx)]
+        return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+
+    def _kernel(self, codes: Tensor, own: Tensors, ctx: Context) -> kernels.Kernel | None:
+        self._require_dtypes(codes, own, ctx)
+        outputs, inputs = rows_shape(ctx.shape, ctx.layout)
+        size = inputs if isinstance(self.per, str) else min(self.per, inputs)
+        tensors = [codes, *(tensor for name, tensor in own.items() if name != "dtype")]
+        if not (kernels.pays(self.bits, size) and is_plain_autograd(*tensors)):
+            return None
+
+        def make() -> kernels.Kernel:
+            scale = own["scale"].float().expand(outputs, -1)
+            zero = own["zero_point"] if self.affine else scale.new_tensor(self._middle)
+            zero, whole = zero.float().expand_as(scale), None
+            if self.per == "tensor":
+                whole = to_rows(self._codes((codes,), ctx).reshape(ctx.shape), ctx.layout)
+
+            def part(rows: slice) -> kernels.Codes:
+                found = self._codes((codes[rows],), ctx) if whole is None else whole[rows]
+                return kernels.Codes(found[:, :inputs], scale[rows], zero[rows], self.bits, size)
+
+            return kernels.kernel_for(part, outputs, inputs, own["dtype"].dtype)
+
+        key = self.bits, self.per, ctx.shape, ctx.layout, own["dtype"].dtype
+        return remembered(tensors, key, make)
 
     def _tiles(self, codes: Tensor, own: Tensors, ctx: Context) -> Iterator[Tensor]:
         """The weight as (out, in), some outputs at a time."""
@@ -136,8 +227,7 @@ class _Unpacking(torch.autograd.Function):
     ) -> Tensor:
         ctx.link, ctx.names, ctx.place = link, list(own), place
         ctx.save_for_backward(codes, *own.values())
-        parts = [functional.linear(input, tile) for tile in link._tiles(codes, own, place)]
-        return torch.cat(parts, -1)
+        return link._linear(input, codes, own, place).detach()  # A view could not be written.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -10,8 +10,10 @@ from torch import Tensor
 from .._base.product import Operation, Product
 from .._base.protocol import Context, Field, Tensors, Traits, Transform
 from .._base.rows import from_rows, rows_shape, to_rows
+from .._base.torch_kernels import in_dispatch_mode
 from .._base.torch_private import is_plain_autograd
-from ._sparse_product import dense_of, sparse_linear
+from .._weights.keys import key_of
+from ._sparse_product import Pattern, sparse_linear
 
 _PRECISE = (torch.float32, torch.float64)
 
@@ -58,14 +60,14 @@ class Sparse(Transform):
         return (weight[kept],), {"columns": kept.nonzero()[:, 1].int(), "offsets": offsets.int()}
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Any, Tensors]:
-        rows = to_rows(weight, ctx.layout)
-        kept = dense_of(torch.ones_like(own["columns"]), own["columns"], own["offsets"], rows.shape)
-        return (rows[kept != 0],), own
+        pattern = self._pattern(own["columns"], own, ctx)
+        places = pattern.places()
+        counts = pattern.dense(torch.ones_like(places), places).flatten()
+        return (to_rows(weight, ctx.layout).flatten()[places] / counts[places],), own
 
     def forward(self, x: tuple[Tensor], own: Tensors, ctx: Context) -> Tensor:
-        _require_alike(x[0], own, ctx)
-        rows = dense_of(x[0], own["columns"], own["offsets"], rows_shape(ctx.shape, ctx.layout))
-        return from_rows(rows, ctx.shape, ctx.layout)
+        pattern = self._pattern(x[0], own, ctx)
+        return from_rows(pattern.dense(x[0], pattern.places()), ctx.shape, ctx.layout)
 
     def on_input(
         self, x: Product, own: Tensors, ctx: Context, input: Tensor, bias: Tensor | None
@@ -76,19 +78,22 @@ class Sparse(Transform):
         is_precise = input.dtype == values.dtype in _PRECISE and not torch.is_autocast_enabled(
             "cpu"
         )
+        is_plain = is_plain and not in_dispatch_mode()
         if not (is_plain and is_precise and input.numel() and input.shape[-1] == shape[1]):
             return x.layer(input, self.forward(stored, own, ctx), bias)
-        _require_alike(values, own, ctx)
-        rows = sparse_linear(
-            input.reshape(-1, shape[1]), values, own["columns"], own["offsets"], shape
-        )
+        rows = sparse_linear(input.reshape(-1, shape[1]), values, self._pattern(values, own, ctx))
         output = rows.reshape(*input.shape[:-1], shape[0])
         return output if bias is None else output + bias
 
-
-def _require_alike(values: Tensor, own: Tensors, ctx: Context) -> None:
-    if values.ndim != 1 or values.shape != own["columns"].shape:
-        raise ValueError(
-            f"{ctx.name!r} has values of shape {tuple(values.shape)}, but columns of shape "
-            f"{tuple(own['columns'].shape)}. They must be two vectors of one length."
-        )
+    def _pattern(self, values: Tensor, own: Tensors, ctx: Context) -> Pattern:
+        """The places of these values. They are checked at every use, as any write may move them."""
+        if values.ndim != 1 or values.shape != own["columns"].shape:
+            raise ValueError(
+                f"{ctx.name!r} has values of shape {tuple(values.shape)}, but columns of shape "
+                f"{tuple(own['columns'].shape)}. They must be two vectors of one length."
+            )
+        shape = rows_shape(ctx.shape, ctx.layout)
+        keys = key_of(ctx.name, self, "columns"), key_of(ctx.name, self, "offsets")
+        pattern = Pattern(own["columns"], own["offsets"], shape, keys)
+        pattern.check()
+        return pattern

@@ -5,21 +5,32 @@ enter it. So sparse tensors live only inside one autograd function.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .._base.torch_private import is_plain_autograd, versions
+from .._base.torch_private import (
+    any_in_batch,
+    assert_in_graph,
+    has_values,
+    is_eager_autograd,
+    is_jit_tracing,
+    is_plain_autograd,
+)
+from ._cache import remembered
 
-_PATTERNS = WeakIdKeyDictionary()
+_Value = TypeVar("_Value")
+_AGAIN = "Load the originals as they were saved, or pack the weight again."
 # Up to so many rows, torch's sparse product is faster than `embedding_bag`.
 _FEW = 32
+
+# torch says once that sparse tensors are in beta. Hiding that in a call would race with threads.
+with warnings.catch_warnings(action="ignore"):
+    torch.zeros(1, 1, device="cpu").to_sparse_csr()
 
 
 def _places(columns: Tensor, offsets: Tensor, width: int) -> Tensor:
@@ -31,38 +42,64 @@ def _places(columns: Tensor, offsets: Tensor, width: int) -> Tensor:
     return steps[:-1].cumsum(0) + columns
 
 
-def dense_of(values: Tensor, columns: Tensor, offsets: Tensor, shape: Sequence[int]) -> Tensor:
-    """The whole matrix, differentiable to any order."""
-    places = _places(columns, offsets, shape[1])
-    return values.new_zeros(shape[0] * shape[1]).scatter(0, places, values).view(tuple(shape))
-
-
 @dataclass
-class _Pattern:
-    """What follows from a pair of index tensors, for as long as they live unchanged."""
+class Pattern:
+    """The places of a sparse matrix's values.
+
+    Attributes:
+        columns: The place of each value in its row.
+        offsets: Where each row starts, and where the last one ends.
+        shape: The matrix's.
+        keys: What errors call the columns and the offsets.
+    """
 
     columns: Tensor
     offsets: Tensor
     shape: tuple[int, int]
-    stamp: Any
+    keys: tuple[str, str]
 
-    def csr(self, values: Tensor) -> Tensor:
-        return torch.sparse_csr_tensor(
-            self.offsets, self.columns, values, self.shape, check_invariants=False
-        )
+    def check(self) -> None:
+        """Raise unless every value lies in the matrix. The kernels would read any memory."""
+        columns, offsets, width = self.columns, self.offsets, self.shape[1]
+        for key, tensor in zip(self.keys, (columns, offsets), strict=True):
+            if tensor.dtype not in (torch.int32, torch.int64):
+                raise ValueError(f"{key!r} must hold int32 indices, not {tensor.dtype}. {_AGAIN}")
+        if offsets.shape != (self.shape[0] + 1,):
+            raise ValueError(
+                f"{self.keys[1]!r} must have shape {(self.shape[0] + 1,)}, not "
+                f"{tuple(offsets.shape)}. {_AGAIN}"
+            )
+        if torch.compiler.is_exporting():  # Other runtimes have no way to raise.
+            return
+        falls = (offsets[1:] < offsets[:-1]).any()
+        is_uneven = falls | (offsets[0] != 0) | (offsets[-1] != columns.shape[0])
+        _refuse(is_uneven, f"{self.keys[1]!r} must rise from 0 to the number of values.")
+        if columns.shape[0]:
+            low, high = columns.aminmax()
+            is_outside = (low < 0) | (high >= width)
+            _refuse(is_outside, f"{self.keys[0]!r} must hold columns from 0 to {width - 1}.")
 
-    @cached_property
     def places(self) -> Tensor:
+        """Return each value's place in the flat matrix."""
         return _places(self.columns, self.offsets, self.shape[1])
 
-    def dense(self, values: Tensor) -> Tensor:
-        return (
-            values.new_zeros(self.shape).view(-1).scatter_(0, self.places, values).view(self.shape)
-        )
+    def dense(self, values: Tensor, places: Tensor) -> Tensor:
+        """Return the whole matrix. Values in one place add up, as they do in the kernels."""
+        flat = values.new_zeros(self.shape[0] * self.shape[1])
+        add = flat.scatter_add_ if is_eager_autograd() else flat.scatter_add
+        return add(0, places, values).view(self.shape)
 
-    @cached_property
+    def kept(self, make: Callable[["Pattern"], _Value]) -> _Value:
+        """Return what a method gives, worked out once for these indices."""
+        return remembered([self.columns, self.offsets], (make, self.shape), lambda: make(self))
+
+    def csr(self, values: Tensor) -> Tensor:
+        offsets = self.offsets.to(self.columns.dtype).contiguous()
+        parts = offsets, self.columns.contiguous(), values.contiguous()
+        return torch.sparse_csr_tensor(*parts, self.shape, device="cpu", check_invariants=False)
+
     def transposed(self) -> tuple[Tensor, Tensor, Tensor]:
-        """The order of the values in the transpose, and its columns and offsets."""
+        """Return the order of the values in the transpose, and its columns and offsets."""
         order = self.columns.argsort(stable=True)
         rows = _places(torch.zeros_like(self.columns), self.offsets, 1)[order]
         counts = self.columns.bincount(minlength=self.shape[1])
@@ -74,25 +111,16 @@ class _Pattern:
         return density * batch < 0.2 * batch + 16
 
 
-def _pattern_of(
-    values: Tensor, columns: Tensor, offsets: Tensor, shape: tuple[int, int]
-) -> _Pattern:
-    stamp = id(offsets), shape, versions([columns, offsets]), columns.data_ptr()
-    pattern: _Pattern | None = _PATTERNS.get(columns)
-    if pattern is None or pattern.stamp != stamp:
-        # The kernels trust the indices, so they are checked once.
-        with warnings.catch_warnings(action="ignore"):  # That sparse tensors are in beta.
-            torch.sparse_csr_tensor(offsets, columns, values.detach(), shape, check_invariants=True)
-        pattern = _PATTERNS[columns] = _Pattern(columns.detach(), offsets, shape, stamp)
-    return pattern
+def _refuse(is_wrong: Tensor, problem: str) -> None:
+    if torch.compiler.is_compiling():
+        assert_in_graph(~is_wrong, f"{problem} {_AGAIN}")
+    elif has_values(is_wrong) and not is_jit_tracing() and any_in_batch(is_wrong):
+        raise ValueError(f"{problem} It does not. {_AGAIN}")
 
 
-def sparse_linear(
-    input: Tensor, values: Tensor, columns: Tensor, offsets: Tensor, shape: tuple[int, int]
-) -> Tensor:
-    """`input @ matrix.T` for a 2-d input."""
-    pattern = _pattern_of(values, columns, offsets, shape)
-    return _Product.apply(input, values, columns, pattern)  # type: ignore[no-any-return, no-untyped-call]
+def sparse_linear(input: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
+    """`input @ matrix.T` for a 2-d input and a checked pattern."""
+    return _Product.apply(input, values, pattern)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _bags(input: Tensor, values: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
@@ -100,7 +128,7 @@ def _bags(input: Tensor, values: Tensor, columns: Tensor, offsets: Tensor) -> Te
     sums = functional.embedding_bag(
         columns,
         table,
-        offsets,
+        offsets.to(columns.dtype),
         mode="sum",
         per_sample_weights=values.detach(),
         include_last_offset=True,
@@ -110,31 +138,30 @@ def _bags(input: Tensor, values: Tensor, columns: Tensor, offsets: Tensor) -> Te
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, values: Tensor, columns: Tensor, pattern: _Pattern
-    ) -> Tensor:
-        ctx.save_for_backward(input, values, columns)
+    def forward(ctx: Any, input: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
+        ctx.save_for_backward(input, values, pattern.columns, pattern.offsets)
         ctx.pattern = pattern
         if len(input) == 1:
             return torch.mv(pattern.csr(values), input[0]).unsqueeze(0).detach()
         if len(input) <= _FEW:
             return (pattern.csr(values) @ input.mT.contiguous()).mT.contiguous().detach()
         if pattern.pays(len(input)):
-            return _bags(input, values, columns, pattern.offsets)
-        return functional.linear(input, pattern.dense(values))
+            return _bags(input, values, pattern.columns, pattern.offsets)
+        return functional.linear(input, pattern.dense(values, pattern.kept(Pattern.places)))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        input, values, _ = ctx.saved_tensors  # This also checks that the columns are unchanged.
+        input, values, _, _ = ctx.saved_tensors  # This refuses most writes into the indices.
         pattern, of_input, of_values = ctx.pattern, None, None
+        pattern.check()
         # A backward that is itself differentiated or batched takes the dense way.
         is_plain = not torch.is_grad_enabled() and is_plain_autograd(gradient)
         is_sparse = is_plain and pattern.pays(len(input))
         if ctx.needs_input_grad[0] and is_sparse:
-            order, rows, starts = pattern.transposed
+            order, rows, starts = pattern.kept(Pattern.transposed)
             of_input = _bags(gradient, values.index_select(0, order), rows, starts)
         elif ctx.needs_input_grad[0]:
-            of_input = gradient @ pattern.dense(values)
+            of_input = gradient @ pattern.dense(values, pattern.kept(Pattern.places))
         if ctx.needs_input_grad[1] and is_sparse:
             left, right = gradient.mT.contiguous(), input.mT.contiguous().mT
             of_values = (
@@ -143,5 +170,7 @@ class _Product(torch.autograd.Function):
                 .clone()
             )
         elif ctx.needs_input_grad[1]:
-            of_values = (gradient.mT @ input).reshape(-1).index_select(0, pattern.places)
-        return of_input, of_values, None, None
+            of_values = (
+                (gradient.mT @ input).reshape(-1).index_select(0, pattern.kept(Pattern.places))
+            )
+        return of_input, of_values, None

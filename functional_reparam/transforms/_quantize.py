@@ -109,6 +109,11 @@ class Quantize(Transform):
         return Traits(deterministic=True, uses_layout=self.per != "tensor")
 
     @property
+    def _scales_by_output(self) -> bool:
+        """Whether the grid depends on which dimension is the layer's output."""
+        return self.per != "tensor"
+
+    @property
     def _steps(self) -> int:
         """The steps from zero to the grid's end, or for an affine grid from end to end."""
         return (1 << self.bits) - 1 if self.affine else (1 << (self.bits - 1)) - 1

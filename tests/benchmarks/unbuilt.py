@@ -7,6 +7,7 @@ import torch
 from torch.func import grad, vmap
 
 import functional_reparam as fr
+from tests.benchmarks import packed as packed_llama
 from tests.benchmarks.harness import Side
 from tests.benchmarks.workloads import inferring, llama, loss_of, mlp, training
 
@@ -130,22 +131,26 @@ def rows():
         )
         for batch in (1, 16, 128)
     }
-    return forward | {
-        "90% sparse step with Adam": ("dense", sparse_adam),
-        "50% sparse forward, batch 16": (
-            "masked",
-            partial(packed_forward, fr.Mask(), 0.5, 16, False),
-        ),
-        "50% sparse forward, batch 128": (
-            "masked",
-            partial(packed_forward, fr.Mask(), 0.5, 128, False),
-        ),
-        "packed 4-bit forward, batch 1": (
-            "dense",
-            partial(packed_forward, fr.Quantize(4, per=128), 1, 1, True),
-        ),
-        "LoRA step over a packed 4-bit base": ("LoRA", packed_lora),
-        "two LoRAs of rank 4, per-sample gradients": ("one of rank 8", two_adapters),
-        "lazy (LoRA, Mask) step": ("lazy=False", lazy),
-        "4 adapters by row, Llama": ("peft's adapter_names", by_row),
-    }
+    return (
+        forward
+        | packed_llama.rows()
+        | {
+            "90% sparse step with Adam": ("dense", sparse_adam),
+            "50% sparse forward, batch 16": (
+                "masked",
+                partial(packed_forward, fr.Mask(), 0.5, 16, False),
+            ),
+            "50% sparse forward, batch 128": (
+                "masked",
+                partial(packed_forward, fr.Mask(), 0.5, 128, False),
+            ),
+            "packed 4-bit forward, batch 1": (
+                "dense",
+                partial(packed_forward, fr.Quantize(4, per=128), 1, 1, True),
+            ),
+            "LoRA step over a packed 4-bit base": ("LoRA", packed_lora),
+            "two LoRAs of rank 4, per-sample gradients": ("one of rank 8", two_adapters),
+            "lazy (LoRA, Mask) step": ("lazy=False", lazy),
+            "4 adapters by row, Llama": ("peft's adapter_names", by_row),
+        }
+    )

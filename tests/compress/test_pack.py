@@ -165,7 +165,7 @@ def test_refusals():
         pack(*started(layer, fr.LoRA(1)))
     (params, buffers), transforms = pack(*started(layer, fr.Mask(), 1.0))
     buffers["weight_columns"][-1] = 99
-    with pytest.raises(RuntimeError, match="col_indices"):
+    with pytest.raises(ValueError, match="weight_columns"):
         fr.reparametrize(layer, (params, buffers), transforms)(torch.ones(4))
     layer.weight.data[0, 0] = torch.inf
     with pytest.raises(ValueError, match="NaN or infinity"):

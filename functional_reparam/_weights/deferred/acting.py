@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._base.autocast import without_autocast
+from ..._base.layout import OUT_IN
 from ..._base.product import Operation, Product
 from ..._base.protocol import Context
 from ..._base.torch_private import PARAMETERS
@@ -14,15 +15,27 @@ from ..._modules.survey import Slot
 from ..chain import Chain, Link
 
 
-def acting_links(chain: Chain, slot: Slot, layer: nn.Module) -> int:
-    """Count the links at the chain's end that the layer can run on its input."""
+def acting_links(chain: Chain, slot: Slot, modules: Sequence[nn.Module]) -> int:
+    """Count the links at the chain's end that each of its layers can run on its input.
+
+    A tied weight acts only if every `on_input` has `serves_ties`: it then also takes an embedding
+    as `x.layer` under a linear layer's layout.
+    """
     sites = list(slot.sites.values())
-    if sites[0][1:] != (PARAMETERS, "weight") or sites.count(sites[0]) < len(sites):
+    ties = all([hasattr(link.transform.on_input, "serves_ties") for link in chain.links])  # noqa: C419
+    if not ties and sites.count(sites[0]) < len(sites):
         return 0
+    return min([_count(chain, modules[site[0]], site[1:], ties) for site in sites])
+
+
+def _count(chain: Chain, layer: nn.Module, place: tuple[str, str], ties: bool) -> int:
     operation = None if "forward" in layer.__dict__ else operation_of(layer)
-    if operation is None or operation.layout != chain.layout:
+    if operation is None or place != (PARAMETERS, "weight"):
         return 0
-    if "bias" not in layer.__dict__[PARAMETERS] and not chain.layout.lookup:
+    is_lookup = operation.layout.lookup
+    if operation.layout != chain.layout and not (ties and is_lookup and chain.layout == OUT_IN):
+        return 0
+    if "bias" not in layer.__dict__[PARAMETERS] and not is_lookup:
         return 0
     count = 0
     for link in reversed(chain.links):

@@ -1,13 +1,19 @@
 """What code gets when it reads a deferred weight, and noticing a write that would be lost."""
 
 import warnings
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from ..._base import torch_private as private
+from ..._base.protocol import Tensors
 from ..._base.tensors import differs
+from ..chain import Chain
+
+_DTYPES: WeakKeyDictionary[Chain, dict[Any, torch.dtype | None]] = WeakKeyDictionary()
 
 
 class Temporary(Tensor):
@@ -57,6 +63,17 @@ def temporary(weight: Tensor) -> Tensor:
     """Return the weight as a `Temporary`, unless it has a subclass of its own."""
     is_plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.layout == torch.strided
     return weight.as_subclass(Temporary) if is_plain and not private.is_jit_tracing() else weight
+
+
+def dtype_of(chain: Chain, given: Tensors) -> torch.dtype | None:
+    """Return the dtype that the first link gives on the meta device, or None if it cannot run."""
+    known, key = _DTYPES.setdefault(chain, {}), tuple([t.dtype for t in given.values()])
+    if key not in known:
+        known[key] = None
+        with suppress(Exception), private.untransformed():  # Building it raises what is real.
+            hollow = {name: torch.empty_like(t, device="meta") for name, t in given.items()}
+            known[key] = chain.build(hollow, chain.context(), 1)[0].dtype
+    return known[key]
 
 
 class Absent:

@@ -11,10 +11,11 @@ from ..._base import torch_private as private
 from ..._base.draws import Draws
 from ..._base.product import Operation, Product
 from ..._base.protocol import Context, Tensors
+from ..._base.torch_kernels import LazyTensor
 from ..chain import Chain
 from .acting import composed
 from .backward import PLAIN, autograd_scope, recomputed_in_backward
-from .readers import Absent, ReadLate, WriteCheck, temporary
+from .readers import Absent, ReadLate, WriteCheck, dtype_of, temporary
 from .rows import Rows
 
 
@@ -99,6 +100,14 @@ class Deferred:
             return self.build()
         if (held := self._reuse()) is not None:
             return held
+        if isinstance(self.x, tuple) and private.is_eager_autograd():  # It may be far smaller.
+            given = self.inputs()[0]
+            learns = torch.is_grad_enabled() and any(t.requires_grad for t in given.values())
+            if not learns and (dtype := dtype_of(self.chain, given)) is not None:
+                return LazyTensor(self.chain.shape, dtype, self.x[0].device, self._build_for_reader)
+        return self._build_for_reader()
+
+    def _build_for_reader(self) -> Tensor:
         weight = temporary(self.build())
         self._check = WriteCheck(self.chain.name, weight)
         if private.in_torch_func() or private.in_backward() or autograd_scope() != PLAIN:

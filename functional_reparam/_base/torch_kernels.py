@@ -68,6 +68,9 @@ class LazyTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._value().__reduce_ex__(protocol)
 
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._value().__deepcopy__(memo)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _METADATA and args[0]._made is None:

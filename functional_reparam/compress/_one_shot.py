@@ -1,8 +1,6 @@
 """Pruning, quantizing and factoring a trained model from a few batches."""
 
-import dataclasses
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,26 +9,32 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._base.dicts import OriginalsT, Transforms
-from .._base.errors import describe, listing
+from .._base.errors import describe
 from .._base.globs import Patterns
-from .._base.layout import member_of
-from .._base.protocol import Context, Tensors
+from .._base.protocol import Tensors
 from .._base.rows import require_runs
-from .._base.tensors import widen
 from .._calibration.batches import each
 from .._originals.changes import Changes
 from .._weights.chain import Chain
-from .._weights.derive import derive_all
 from .._weights.plan import Plan, as_links
-from .._weights.reach import reach
 from ..prune import NofM
-from ..transforms import LowRank, Mask, Quantize
-from . import _layer as layer
-from ._hessians import bound, chosen, hessian_shape, measure
+from ..transforms import Mask, Quantize
+from ._blocks import Blocks
+from ._fitting import (
+    alive,
+    is_compressed,
+    keys_of,
+    require_additive,
+    solved,
+    target,
+    with_later_links,
+)
+from ._hessians import bound, chosen, hessian_shape
+from ._idle import measure_with_idle
+from ._pack import pack_chain, packed_links
 
 # The Hessians of one pass over the batches have at most so many entries, unless one alone has more.
 _MOST_ENTRIES = 1 << 26
-_KINDS = (Mask, Quantize, LowRank)
 
 
 def one_shot(
@@ -42,6 +46,10 @@ def one_shot(
     pattern: NofM | None = None,
     only: Patterns | None = None,
     progress: bool = True,
+    *,
+    blocks: Patterns | None = None,
+    pack: bool = False,
+    device: torch.device | str | None = None,
 ) -> tuple[OriginalsT, dict[str, Any]]:
     """Find originals that keep each layer's outputs on the batches closest.
 
@@ -54,8 +62,9 @@ def one_shot(
     | both, in either order | both |
     | `LowRank` | the factors that best keep the outputs of the module's own weight |
 
-    Later links stay as they are. The changed tensors are new leaves. The Hessians take at most
-    256 MiB at a time, so a large model runs the batches several times.
+    Later links stay as they are, and may only add to the weight, as `LoRA` does. The changed
+    tensors are new leaves. Without `blocks` the Hessians take at most 256 MiB at a time, so a
+    large model runs the batches many times.
 
     Args:
         module: The program.
@@ -67,6 +76,12 @@ def one_shot(
         pattern: None for single entries, or a `fr.prune.NofM`.
         only: Names or globs of the tensors to change. None is all matrices that have such a chain.
         progress: Show a progress bar.
+        blocks: Globs of submodules that run in sequence, such as `"model.layers.*"`. Each is
+            calibrated on the outputs of the compressed one before it, so the work is linear in
+            depth, and only one block's weights and Hessians are built at a time.
+        pack: Pack each weight as soon as it is solved, as `fr.compress.pack` would.
+        device: Where one block at a time runs and is solved. The results go back to where the
+            originals are.
 
     Examples:
         >>> layer, transforms = nn.Linear(16, 4), {"weight": (fr.Mask(), fr.Quantize(4))}
@@ -78,78 +93,72 @@ def one_shot(
         (32, {'weight': (Mask(), Quantize(bits=4, learned=True))})
     """
     plan, tensors = bound(module, originals, transforms, "compress.one_shot")
-    chains = chosen(plan, only, _is_compressed, "a Mask, Quantize or LowRank")
+    chains = chosen(plan, only, is_compressed, "a Mask, Quantize or LowRank")
     amounts = _amounts(plan, chains, tensors, sparsity, pattern)
+    device = _device(device, blocks, pack)
     batches = list(each(batches, "", progress=False))
     changes, result = Changes(plan, originals, tensors, "compress.one_shot"), dict(transforms)
     bar = tqdm(total=len(chains), desc="One shot", unit="tensor", leave=False, disable=not progress)
+    names = {chain.name for chain in chains}
+
+    def weight_of(name: str) -> Tensor:
+        """The batches see each weight as it is before it is compressed, until it has been."""
+        chain = plan.chains.get(name)
+        if chain is not None and name in names:
+            return with_later_links(chain, target(plan, chain, tensors), tensors)
+        return tensors[name] if chain is None else chain.weight(tensors)
+
+    def solve(old: Chain, hessian: Tensor) -> Tensor:
+        """Compress a weight where its Hessian is, note the result, and return it."""
+        there = {key: tensors[key].to(hessian.device) for key in old.needs()}
+        wanted, given = target(plan, old, tensors).to(hessian.device), plan.given[old.name]
+        new, stored = solved(old, wanted, hessian, there, amounts.get(old.name))
+        weight, like = new.weight(stored), tensors[old.inputs[0]]
+        stored = {
+            key: tensors[key] if value is there.get(key) else value.to(like.device)
+            for key, value in stored.items()
+        }
+        links = [
+            ours.transform if type(theirs) is Quantize else theirs
+            for ours, theirs in zip(new.links, as_links(transforms[given]), strict=True)
+        ]
+        if pack and packed_links(new):
+            links = pack_chain(changes, new, stored, links, like)
+        else:
+            changes.replace(list(old.fields), stored, new, like, frozen=True)
+        result[given] = tuple(links) if len(links) > 1 else links[0]
+        bar.update()
+        return weight
+
     with torch.no_grad(), bar:
-        # The batches see each weight as it is before it is compressed, until it has been.
-        wanted = {chain.name: _wanted(plan, chain, tensors) for chain in chains}
-        weights = derive_all(plan, tensors) | wanted
-        for part in _passes(chains):
-            found = measure(plan, weights, part, batches)
-            _fill_idle_experts(part, found)
-            for old in part:
-                new, stored = _solve(
-                    old, wanted.pop(old.name), found.pop(old.name), tensors, amounts.get(old.name)
-                )
-                weights[old.name] = new.weight(tensors | stored)
-                changes.replace(list(old.fields), stored, new, tensors[old.inputs[0]], frozen=True)
-                links = [
-                    ours.transform if type(theirs) is Quantize else theirs
-                    for ours, theirs in zip(
-                        new.links, as_links(transforms[plan.given[old.name]]), strict=True
-                    )
-                ]
-                result[plan.given[old.name]] = tuple(links) if len(links) > 1 else links[0]
-                bar.update()
+        for chain in chains:
+            hessian_shape(chain)  # It refuses an embedding.
+            require_additive(chain, target(plan, chain, tensors), tensors)
+        if blocks is not None:
+            Blocks(plan, blocks, weight_of, device).compress(chains, batches, solve)
+        else:
+            weights = {name: weight_of(name).detach() for name in plan.survey.slots}
+            for part in _passes(chains):
+                found = measure_with_idle(plan, weights, part, batches)
+                for chain in part:
+                    weights[chain.name] = solve(chain, found.pop(chain.name))
     return changes.finish(module, result, inplace=False), result
 
 
-def _is_compressed(chain: Chain) -> bool:
-    return len(chain.shape) > 1 and any(type(link.transform) in _KINDS for link in chain.links)
-
-
-def _keys(chain: Chain, kind: type, field: str) -> list[str]:
-    return [link.keys[field] for link in chain.links if type(link.transform) is kind]
-
-
-def _wanted(plan: Plan, chain: Chain, tensors: Tensors) -> Tensor:
-    """The weight whose outputs are to be kept."""
-    kinds = [type(link.transform) for link in chain.links if type(link.transform) in _KINDS]
-    is_first = all(type(link.transform) in _KINDS for link in chain.links[: len(kinds)])
-    is_simple = kinds == [LowRank] or (LowRank not in kinds and kinds.count(Quantize) < 2)
-    if (
-        not (is_first and is_simple)
-        or chain.upstream
-        or set(chain.reads)
-        & plan.pinned() - {k for link in chain.links[len(kinds) :] for k in link.keys.values()}
-    ):
+def _device(device: Any, blocks: Patterns | None, pack: Any) -> torch.device | None:
+    """Check the options that say where the work is done and kept."""
+    if not isinstance(pack, bool):
+        raise TypeError(f"pack must be True or False, not {describe(pack)}.")
+    if device is None:
+        return None
+    if blocks is None:
         raise ValueError(
-            f"one_shot cannot solve for {chain} on {chain.name!r}. It needs a chain that starts "
-            "with Mask and Quantize, or with LowRank alone, on tensors of its own. Fold the "
-            "earlier links with fr.remove_transforms, or leave it out with only=."
+            f"device={device!r} holds one block at a time, so it needs blocks=, such as "
+            "'model.layers.*'. To run the whole model there, move the originals with fr.to."
         )
-    if kinds == [LowRank]:
-        weight = plan.survey.slots[chain.name].tensor
-        if weight.is_meta:
-            raise ValueError(
-                f"LowRank has not kept the whole of {chain.name!r}. Pass the real module, not a "
-                "skeleton."
-            )
-        weight = weight.detach().to(tensors[chain.inputs[0]])
-    else:
-        weight = tensors[chain.name].detach()
-        for key in _keys(chain, Mask, "mask"):
-            if tensors[key].dtype != torch.bool:
-                raise ValueError(
-                    f"one_shot needs a bool mask, but {key!r} is {tensors[key].dtype}."
-                )
-            weight = weight * tensors[key]
-    if not weight.is_floating_point() or not weight.isfinite().all():
-        raise ValueError(f"one_shot needs finite real weights, which {chain.name!r} does not have.")
-    return weight
+    if torch.device(device).type == "meta":
+        raise ValueError("device must be one that computes, such as 'cuda', not 'meta'.")
+    return torch.device(device)
 
 
 def _amounts(
@@ -159,7 +168,7 @@ def _amounts(
     if not isinstance(pattern, (NofM, type(None))):
         raise TypeError(f"pattern must be None or a fr.prune.NofM, not {describe(pattern)}.")
     fixed = 1 - pattern.n / pattern.m if pattern else 0.0
-    masked = {chain.name: chain for chain in chains if _keys(chain, Mask, "mask")}
+    masked = {chain.name: chain for chain in chains if keys_of(chain, Mask, "mask")}
     if sparsity is None and pattern is None:
         return {}
     if not masked:
@@ -183,20 +192,13 @@ def _amounts(
             require_runs(name, chain.shape, chain.layout, pattern.m, repr(pattern))
             if abs(float(value) - fixed) > 1e-6:
                 raise ValueError(f"{pattern} fixes the sparsity. Leave out sparsity={value}.")
-        size, kept = math.prod(chain.shape), int(_alive(chain, tensors).sum())
+        size, kept = math.prod(chain.shape), int(alive(chain, tensors).sum())
         if size - kept > round(float(value) * size):
             raise ValueError(
                 f"{name!r} is already sparser than {value}, and what is pruned stays pruned."
             )
         amounts[name] = pattern or float(value)
     return amounts
-
-
-def _alive(chain: Chain, tensors: Tensors) -> Tensor:
-    alive = torch.ones_like(tensors[chain.name], dtype=torch.bool)
-    for key in _keys(chain, Mask, "mask"):
-        alive &= tensors[key] != 0
-    return alive
 
 
 def _passes(chains: list[Chain]) -> Iterator[list[Chain]]:
@@ -208,59 +210,3 @@ def _passes(chains: list[Chain]) -> Iterator[list[Chain]]:
             part = []
         part.append(chain)
     yield part
-
-
-def _fill_idle_experts(chains: list[Chain], hessians: Tensors) -> None:
-    filled = []
-    for chain in chains:
-        found = hessians[chain.name].view(-1, *hessians[chain.name].shape[-2:])
-        is_idle = ~found.flatten(1).any(1)
-        if is_idle.any():
-            found[is_idle] = found[~is_idle].mean(0)
-            filled += [chain.name] * bool(chain.layout.batch_dims)
-    if filled:
-        warnings.warn(
-            f"No token reached some experts of {listing(filled)}, so they are fitted to the inputs "
-            "of the others. Add batches that reach them.",
-            stacklevel=3,
-        )
-
-
-def _solve(
-    chain: Chain, weight: Tensor, hessian: Tensor, tensors: Tensors, amount: Any
-) -> tuple[Chain, Tensors]:
-    """The new chain, and all its tensors."""
-    links = [link.transform for link in chain.links]
-    links = [dataclasses.replace(t, learned=True) if type(t) is Quantize else t for t in links]
-    new, stored = chain.with_links(links, tensors), {key: tensors[key] for key in chain.fields}
-    stack = chain.shape[: chain.layout.batch_dims]
-    ctx = Context(chain.name, *member_of(chain.shape, chain.layout))
-    members = widen(weight).reshape(-1, *ctx.shape)
-    hessians = hessian.reshape(len(members), -1, *hessian.shape[-2:])
-    if type(links[0]) is LowRank:
-        ranked = [
-            layer.projected(w, h, links[0].rank, ctx)
-            for w, h in zip(members, hessians, strict=True)
-        ]
-        first = chain.with_links(links[:1])
-        return new, stored | reach(
-            first, torch.stack(ranked).view_as(weight).to(weight), tensors, True, ""
-        )
-    grid = next((link for link in new.links if type(link.transform) is Quantize), None)
-    results = []
-    for values, kept, own in zip(
-        members, _alive(chain, tensors).reshape(members.shape), hessians, strict=True
-    ):
-        if amount is not None:
-            values, kept = layer.pruned(values, kept, own, amount, ctx)
-        found = {}
-        if grid is not None:
-            values, owned = layer.quantized(values, kept, own, grid.transform, ctx)  # type: ignore[arg-type]
-            found = {grid.keys[field]: tensor for field, tensor in owned.items()}
-        found |= dict.fromkeys(_keys(chain, Mask, "mask")[-1:], kept)
-        results.append(found | {chain.name: values.to(weight.dtype)})
-    for key in results[0]:
-        stored[key] = torch.stack([each[key] for each in results]).reshape(
-            *stack, *results[0][key].shape
-        )
-    return new, stored

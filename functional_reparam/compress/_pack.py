@@ -1,5 +1,6 @@
 """From masks and fake quantization to storage that is really smaller."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,35 +42,44 @@ def pack(
         refuse_sharded(tensor, "compress.pack", key)
         if tensor.is_meta:
             raise ValueError(f"originals[{key!r}] is on the meta device, with no values to pack.")
-    stops = {name: _stop(chain) for name, chain in plan.chains.items()}
+    stops = {name: packed_links(chain) for name, chain in plan.chains.items()}
     if not any(stops.values()) and not any(map(is_packed, plan.chains.values())):
         raise ValueError(
             "transforms has no Quantize, and no Mask on a matrix, so there is nothing to pack."
         )
-    for name, stop in stops.items():
-        if stop:
-            old, given = plan.chains[name], plan.given[name]
-            _refuse_entangled(plan, old, stop)
-            first, stored = _packed(old, stop, tensors)
-            reused = list(stored)
-            new = old.with_links([first, *[link.transform for link in old.links[stop:]]], tensors)
-            stored |= {key: tensors[key] for key in new.fields if key not in stored}
-            with torch.no_grad():
-                if differs(old.weight(tensors, stop), new.weight(tensors | stored, 1)):
-                    raise ValueError(f"{given!r} holds NaN or infinity, which cannot be packed.")
-            changes.forget([key for key in reused if key in tensors])
-            changes.replace(list(old.fields), stored, new, tensors[old.needs()[0]])
-            later = as_links(transforms[given])[stop:]
-            result[given] = (first, *later) if later else first
+    for name, chain in plan.chains.items():
+        if stops[name]:
+            given, like = plan.given[name], tensors[chain.needs()[0]]
+            links = pack_chain(changes, chain, tensors, as_links(transforms[given]), like)
+            result[given] = tuple(links) if len(links) > 1 else links[0]
     return changes.finish(module, result, inplace=False), result
+
+
+def pack_chain(
+    changes: Changes, chain: Chain, tensors: Tensors, links: Sequence[Any], like: Tensor
+) -> list[Any]:
+    """Note a chain's packed tensors in place of the plan's. Return what becomes of its `links`."""
+    plan, stop = changes.plan, packed_links(chain)
+    _refuse_entangled(plan, chain, stop)
+    first, stored = _packed(chain, stop, tensors)
+    reused = [key for key in stored if key in changes.tensors]
+    new = chain.with_links([first, *[link.transform for link in chain.links[stop:]]], tensors)
+    stored |= {key: tensors[key] for key in new.fields if key not in stored}
+    with torch.no_grad():
+        if differs(chain.weight(tensors, stop), new.weight(tensors | stored, 1)):
+            given = plan.given[chain.name]
+            raise ValueError(f"{given!r} holds NaN or infinity, which cannot be packed.")
+    changes.forget(reused)
+    changes.replace(list(plan.chains[chain.name].fields), stored, new, like)
+    return [first, *links[stop:]]
 
 
 def is_packed(chain: Chain) -> bool:
     return bool(chain.links) and isinstance(chain.links[0].transform, (Packed, Sparse))
 
 
-def _stop(chain: Chain) -> int:
-    """The number of links that are packed: up to the last `Quantize` or first `Mask`, and masks."""
+def packed_links(chain: Chain) -> int:
+    """Count the links that are packed: up to the last `Quantize` or first `Mask`, and masks."""
     kinds = [type(link.transform) for link in chain.links]
     if Quantize in kinds:
         stop = len(kinds) - kinds[::-1].index(Quantize)

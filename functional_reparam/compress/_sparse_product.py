@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._base.torch_kernels import in_dispatch_mode
 from .._base.torch_private import (
     any_in_batch,
     assert_in_graph,
@@ -71,11 +72,16 @@ class Pattern:
             )
         if torch.compiler.is_exporting():  # Other runtimes have no way to raise.
             return
-        falls = (offsets[1:] < offsets[:-1]).any()
-        is_uneven = falls | (offsets[0] != 0) | (offsets[-1] != columns.shape[0])
+        # Python compares numbers faster than torch does, and one token has no time to spare.
+        is_plain = is_plain_autograd(columns, offsets) and not in_dispatch_mode()
+        read: Any = Tensor.item if is_plain else lambda tensor: tensor
+        first, last, falls = map(
+            read, (offsets[0], offsets[-1], (offsets[1:] < offsets[:-1]).any())
+        )
+        is_uneven = falls | (first != 0) | (last != columns.shape[0])
         _refuse(is_uneven, f"{self.keys[1]!r} must rise from 0 to the number of values.")
         if columns.shape[0]:
-            low, high = columns.aminmax()
+            low, high = map(read, columns.aminmax())
             is_outside = (low < 0) | (high >= width)
             _refuse(is_outside, f"{self.keys[0]!r} must hold columns from 0 to {width - 1}.")
 
@@ -111,16 +117,30 @@ class Pattern:
         return density * batch < 0.2 * batch + 16
 
 
-def _refuse(is_wrong: Tensor, problem: str) -> None:
-    if torch.compiler.is_compiling():
-        assert_in_graph(~is_wrong, f"{problem} {_AGAIN}")
-    elif has_values(is_wrong) and not is_jit_tracing() and any_in_batch(is_wrong):
+def _refuse(is_wrong: Tensor | bool, problem: str) -> None:
+    if isinstance(is_wrong, Tensor):
+        if torch.compiler.is_compiling():
+            return assert_in_graph(~is_wrong, f"{problem} {_AGAIN}")
+        is_wrong = has_values(is_wrong) and not is_jit_tracing() and any_in_batch(is_wrong)
+    if is_wrong:
         raise ValueError(f"{problem} It does not. {_AGAIN}")
 
 
 def sparse_linear(input: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
     """`input @ matrix.T` for a 2-d input and a checked pattern."""
-    return _Product.apply(input, values, pattern)  # type: ignore[no-any-return, no-untyped-call]
+    if torch.is_grad_enabled() and (input.requires_grad or values.requires_grad):
+        return _Product.apply(input, values, pattern)  # type: ignore[no-any-return, no-untyped-call]
+    return _multiplied(input, values, pattern)
+
+
+def _multiplied(input: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
+    if len(input) == 1:
+        return torch.mv(pattern.csr(values), input[0]).unsqueeze(0)
+    if len(input) <= _FEW:
+        return (pattern.csr(values) @ input.mT.contiguous()).mT.contiguous()
+    if pattern.pays(len(input)):
+        return _bags(input, values, pattern.columns, pattern.offsets)
+    return functional.linear(input, pattern.dense(values, pattern.kept(Pattern.places)))
 
 
 def _bags(input: Tensor, values: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
@@ -141,13 +161,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
         ctx.save_for_backward(input, values, pattern.columns, pattern.offsets)
         ctx.pattern = pattern
-        if len(input) == 1:
-            return torch.mv(pattern.csr(values), input[0]).unsqueeze(0).detach()
-        if len(input) <= _FEW:
-            return (pattern.csr(values) @ input.mT.contiguous()).mT.contiguous().detach()
-        if pattern.pays(len(input)):
-            return _bags(input, values, pattern.columns, pattern.offsets)
-        return functional.linear(input, pattern.dense(values, pattern.kept(Pattern.places)))
+        return _multiplied(input, values, pattern).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -26,6 +26,7 @@ def main():
     parser.add_argument("measure", type=Path, nargs="+")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--blocks", help="a glob such as 'transformer.h.*', to go block by block")
     options = parser.parse_args()
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
@@ -60,6 +61,7 @@ def main():
             batches(options.calibrate),
             **amount,
             progress=False,
+            blocks=options.blocks,
         )
         seconds = time.perf_counter() - start
         ours = perplexity(fr.materialize(model, *result))

@@ -58,6 +58,26 @@ def over_torchao(device):
     return ours(4, torch.bfloat16, 1, device), generating(model.generate, [], 1, device)
 
 
+def one_shot(device):
+    """Neither side counts the model, so the memory is what each needs beyond it."""
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 172, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=24, **sizes)
+    model = transformers.LlamaForCausalLM(config).to(device).requires_grad_(False)
+    transforms = dict.fromkeys(fr.select(model, "*_proj.weight"), fr.Quantize(4))
+    three = model, fr.init(model, transforms, copy=False), transforms
+    batches = torch.randint(256, (2, 1, 64), device=device).unbind()
+
+    def side(**options):
+        def step():
+            fr.compress.one_shot(*three, batches, progress=False, **options)
+
+        return Side(step)
+
+    return side(blocks="model.layers.*", pack=True), side()
+
+
 def rows():
     cases = {
         "tokens at 4 bits": (4, torch.float32, 1, 0),
@@ -69,4 +89,7 @@ def rows():
     return {
         f"packed Llama, {title}": ("dense float32", functools.partial(over_dense, *case))
         for title, case in cases.items()
-    } | {"packed Llama, against torchao": ("torchao's int4", over_torchao)}
+    } | {
+        "packed Llama, against torchao": ("torchao's int4", over_torchao),
+        "one_shot by blocks, packing": ("whole passes", one_shot),
+    }

@@ -7,7 +7,7 @@ import argparse
 import os
 import pydoc_data.topics
 import tempfile
-import time
+import timeit
 from pathlib import Path
 
 import torch
@@ -56,13 +56,13 @@ def report(stage, model, originals, transforms):
     with tempfile.TemporaryDirectory() as folder:
         fr.save(Path(folder, "file"), originals, transforms)
         disk = Path(folder, "file").stat().st_size
-    generate = fr.reparametrize(model, originals, transforms, method="generate")
+    # Packed codes get a second layout at their first token. On a copy, the profile includes it.
+    generate = fr.reparametrize(model, fr.clone(originals), transforms, method="generate")
     options = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
-    start = time.perf_counter()
-    generate(held_out[0, :, :1], **options)
-    per_token = (time.perf_counter() - start) / 16
     with torch.profiler.profile(profile_memory=True) as profile:
         generate(held_out[0, :, :1], **options | {"min_new_tokens": 2, "max_new_tokens": 2})
+    seconds = timeit.repeat(lambda: generate(held_out[0, :, :1], **options), number=1, repeat=3)
+    per_token = min(seconds) / 16
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     extra = torch.tensor([e.nbytes() for e in events if e.name() == "[memory]"]).cumsum(0).max()
     memory = fr.summary(model, originals, transforms).total.bytes + extra
@@ -88,18 +88,20 @@ model = fr.prune.shrink(model, (params, buffers), transforms, groups, config=wid
 report("shrunk", model, fr.init(model, {}, copy=False), {})
 
 # The blocks get 4 bits with calibration, and the embedding, which is also the head, 8 without.
-blocks = fr.select(model, "*_proj.weight")
-transforms = dict.fromkeys(blocks, fr.Quantize(4, affine=True, per=64))
+matrices = fr.select(model, "*_proj.weight")
+transforms = dict.fromkeys(matrices, fr.Quantize(4, affine=True, per=64))
 transforms["lm_head.weight"] = fr.Quantize(8)
 originals = fr.init(model, transforms, copy=False)
-originals, transforms = fr.compress.one_shot(model, originals, transforms, calibration, only=blocks)
+originals, transforms = fr.compress.one_shot(
+    model, originals, transforms, calibration, only=matrices, blocks="model.layers.*"
+)
 model = fr.skeleton(model)
 report("quantized", model, originals, transforms)
 
 originals, transforms = fr.compress.pack(model, originals, transforms)
 report("packed", model, originals, transforms)
 
-adapters = dict.fromkeys(blocks, fr.LoRA(8, 16))
+adapters = dict.fromkeys(matrices, fr.LoRA(8, 16))
 originals, transforms = fr.add_transforms(model, originals, transforms, adapters)
 net = fr.reparametrize(model, originals, transforms)
 optimizer = torch.optim.AdamW(originals[0].values(), 1e-3)

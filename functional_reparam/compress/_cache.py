@@ -30,16 +30,20 @@ def remembered(tensors: Sequence[Tensor], key: Hashable, make: Callable[[], _Val
     if entry is None or entry[0] != stamp:
         with torch.inference_mode(False), torch.no_grad():  # A later call may save it for backward.
             entry = entries[place] = stamp, make()
-    return entry[1]  # type: ignore[no-any-return]
+    return entry[1]
 
 
 def _checksums(tensor: Tensor) -> list[int]:
     """Sum each run of 8-byte words with random odd factors."""
     flat = tensor.detach().flatten()
-    if flat.stride() != (1,) or flat.storage_offset() * flat.itemsize % 8:
+    if flat.stride() != (1,) or flat.storage_offset() * flat.itemsize % 2:
         flat = flat.clone(memory_format=torch.contiguous_format)
     if flat.nbytes % 8:
         flat = functional.pad(flat.view(torch.uint8), (0, -flat.nbytes % 8))
-    runs = flat.view(torch.int64).split(len(_FACTORS)) if flat.nbytes else ()
-    # High bits are copied down, since a product that overflows keeps little of them.
-    return [int((run >> 29).add_(run).dot(_FACTORS[: len(run)])) for run in runs]
+    sums = []
+    for run in flat.view(torch.int16).split(4 * len(_FACTORS)) if flat.nbytes else ():
+        mixed = run.clone()
+        mixed[:-3].add_(run[3:])  # A product keeps little of a word's top, so that is copied down.
+        words = mixed.view(torch.int64)
+        sums.append(int(words.dot(_FACTORS[: len(words)])))
+    return sums

@@ -17,7 +17,7 @@ from .._base.torch_private import is_plain_autograd
 
 Kernel: TypeAlias = Callable[[Tensor], Tensor]
 # For more rows, it is faster to unpack the weight once and multiply by that.
-_MOST_ROWS = {torch.float32: 8, torch.float16: 8, torch.bfloat16: 8}
+_MOST_ROWS = {torch.float32: 8, torch.float16: 8, torch.bfloat16: 16}
 # So many codes are laid out at a time, so that making a layout takes little more than it keeps.
 _PART = 1 << 22
 

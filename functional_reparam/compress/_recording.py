@@ -74,8 +74,8 @@ class Recording:
             named = dict(zip(inspect.signature(module.forward).parameters, batch, strict=False))
         if any(map(_is_cache, named.values())):
             refuse("a batch brings a cache", ", or leave that out")
-        mask = named.get("attention_mask")
-        self._mask = mask != 0 if _has_padding(mask) else None
+        mask: Any = named.get("attention_mask")
+        self._mask: Tensor | None = mask != 0 if _has_padding(mask) else None
         has_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
         self._has_two_masks = has_decoder or "decoder_attention_mask" in named
         labels = named.get("labels") if has_decoder else None

@@ -74,14 +74,12 @@ class Pattern:
             return
         # Python compares numbers faster than torch does, and one token has no time to spare.
         is_plain = is_plain_autograd(columns, offsets) and not in_dispatch_mode()
-        read: Any = Tensor.item if is_plain else lambda tensor: tensor
-        first, last, falls = map(
-            read, (offsets[0], offsets[-1], (offsets[1:] < offsets[:-1]).any())
-        )
-        is_uneven = falls | (first != 0) | (last != columns.shape[0])
+        starts: Any = offsets.tolist() if is_plain else offsets
+        falls = starts != sorted(starts) if is_plain else (starts[1:] < starts[:-1]).any()
+        is_uneven = falls | (starts[0] != 0) | (starts[-1] != columns.shape[0])
         _refuse(is_uneven, f"{self.keys[1]!r} must rise from 0 to the number of values.")
         if columns.shape[0]:
-            low, high = map(read, columns.aminmax())
+            low, high = map(int, columns.aminmax()) if is_plain else columns.aminmax()
             is_outside = (low < 0) | (high >= width)
             _refuse(is_outside, f"{self.keys[0]!r} must hold columns from 0 to {width - 1}.")
 

@@ -66,21 +66,28 @@ class Blocks:
                 missed = [path for path in self.plans if path not in recording.calls]
                 refuse(f"a batch skips {listing(missed)}" if missed else "their order varies")
         outputs: list[Any] = [None] * len(recordings)
-        devices = [self.device] * len(recordings)
         for path in order:
             calls = [recording.calls.pop(path) for recording in recordings]
-            plan, weights = self.plans[path], self._weights(path)
-            if own := [chain for chain in chains if self.homes[chain.name] == {path}]:
-                inputs = _Again(functools.partial(map, Call.batch, calls, outputs, devices))
-                found = measure_with_idle(plan, weights, own, inputs)
+            own = [chain for chain in chains if self.homes[chain.name] == {path}]
+            weights = self._weights(path)
+            if own:
+                inputs = functools.partial(map, self._batch, calls, outputs)
+                found = measure_with_idle(self.plans[path], weights, own, _Again(inputs))
                 for chain in own:
                     weights[chain.name] = solve(chain, found.pop(chain.name))
             if path != order[-1]:
-                net = network_on(plan, weights, training=False)
-                for index, each in enumerate(calls):
-                    output = net(each.arguments(outputs[index], self.device))
-                    outputs[index] = moved(output, self.device and each.device)
-            del weights
+                self._advance(path, weights, calls, outputs)
+            weights.clear()
+
+    def _batch(self, each: Call, output: Any) -> dict[str, Any]:
+        return each.batch(output, self.device)
+
+    def _advance(self, path: str, weights: Tensors, calls: list[Call], outputs: list[Any]) -> None:
+        """Replace the outputs of the block before by this one's."""
+        net = network_on(self.plans[path], weights, training=False)
+        for index, each in enumerate(calls):
+            output = net(each.arguments(outputs[index], self.device))
+            outputs[index] = moved(output, self.device and each.device)
 
     def _weights(self, path: str) -> Tensors:
         aliases, names = self.plan.survey.aliases, self.plans[path].survey.slots

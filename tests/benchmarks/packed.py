@@ -55,7 +55,11 @@ def over_torchao(device):
     model = copy.deepcopy(dense(device)).bfloat16()
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone(), requires_grad=False)
     quantize_(model, PrototypeInt4WeightOnlyConfig(group_size=64))
-    return ours(4, torch.bfloat16, 1, device), generating(model.generate, [], 1, device)
+    stored = [p for p in model.parameters() if not hasattr(p, "qdata")]
+    stored += [
+        t for p in model.parameters() if hasattr(p, "qdata") for t in (p.qdata, p.scale_and_zero)
+    ]
+    return ours(4, torch.bfloat16, 1, device), generating(model.generate, stored, 1, device)
 
 
 def one_shot(device):

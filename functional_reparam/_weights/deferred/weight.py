@@ -66,7 +66,7 @@ class Deferred:
             self._may_hold, self._has_acted = False, True
             if self.ctx.generator is not None:
                 starts: list[Draws] = self.ctx.once(("draws", self.chain.name), list)
-                return replaying(self.ctx.generator, starts, self._act, operation, input, bias)
+                return replaying(self.ctx.generator, starts, self._act, operation, input, bias)  # type: ignore[no-any-return]
         return self._act(operation, input, bias)
 
     def _act(self, operation: Operation, input: Tensor, bias: Tensor | None) -> Tensor:

@@ -67,6 +67,10 @@ class Traits:
         peers: `ctx.peers()` lists the model's links that state this too.
         borrows: A field, or `"x"` for the stored input, that the link also reads from each equal
             peer, as `own["of <that tensor's name>"]`.
+        ties: `on_input` also serves an embedding that is tied to the linear layer, so the weight
+            of the pair is not built.
+        grid: It rounds with scales for each output, so `fr.init` warns if the name of a tied
+            weight makes an embedding's width the output.
 
     Examples:
         >>> class Halve(fr.Transform):
@@ -85,6 +89,8 @@ class Traits:
     sources: tuple[str, ...] = ()
     peers: bool = False
     borrows: str | None = None
+    ties: bool = False
+    grid: bool = False
 
 
 _NO_TRAITS = Traits()

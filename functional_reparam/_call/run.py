@@ -36,9 +36,9 @@ def run(
         kind = options.kind_of_call(plan.survey.modules[0], arguments)
         mixed = MixedBatch(plan, tensors, options.rows, tuple(writes.parameters), kind)
         tensors = mixed.tensors
-    weights = CallWeights(plan, tensors, options, writes.parameters, blocks, arguments)
+    weights = CallWeights(plan, tensors, options, writes.parameters, blocks)
     if mixed is not None:
-        mixed.take_over(weights, weights._rows)
+        mixed.take_over(weights, weights.rows)
     state = CallState(weights, writes, arguments)
 
     replica = Replica(plan.survey, weights.seated() | state.copies, options.training)

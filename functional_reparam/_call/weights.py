@@ -27,7 +27,6 @@ class CallWeights(Derivation):
         options: The callable's options.
         written: The tensors that the forward may write, which must be built.
         blocks: The submodules that are recomputed, and so derive their weights themselves.
-        arguments: Those of the call.
     """
 
     def __init__(
@@ -37,16 +36,13 @@ class CallWeights(Derivation):
         options: Options,
         written: Collection[str],
         blocks: list[nn.Module],
-        arguments: object,
     ) -> None:
         super().__init__(plan, tensors, options.training, options.generator)
         eager = not torch.compiler.is_compiling()
         self._is_lazy = options.lazy and eager and not private.in_torch_func()
         self._deferred: list[Deferred] = []
         self._inside = {plan.survey.index_of[id(m)] for block in blocks for m in block.modules()}
-        self._rows = None
-        if options.rows is not None:
-            self._rows = Rows(options.rows, arguments if options.method is None else None)
+        self.rows = None if options.rows is None else Rows()
         if eager and plan.stacks and not (options.lazy or blocks) and private.is_eager_autograd():
             self._derive_stacks(written)
         if eager and options.generator is not None:  # For a checkpoint around the whole call.
@@ -68,11 +64,11 @@ class CallWeights(Derivation):
     def _derive_rest(self, written: Collection[str]) -> None:
         for name, weight in self.plan.fact(weights_of, tuple(written)).items():
             if name not in self.values:
-                if self._rows is not None:
-                    self._rows.require_adapters_last(self.plan, weight.chain, weight.start)
+                if self.rows is not None:
+                    self.rows.require_adapters_last(weight.chain, weight.start)
                 value = self.derive(weight, self._is_lazy or self.plan.owners[name] in self._inside)
-                if self._rows is not None:
-                    self._rows.attach(weight.chain, value)
+                if self.rows is not None:
+                    self.rows.attach(weight.chain, value)
                 if isinstance(value, Deferred):
                     self._deferred.append(value)
 

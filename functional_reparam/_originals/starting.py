@@ -79,7 +79,7 @@ def _warn_of_tied_grid(plan: Plan, chain: Chain, fresh_from: int) -> None:
     links, slot = [link.transform for link in chain.links], plan.survey.slots.get(chain.name)
     if slot is None or not chain.layout.lookup or any(link.layout for link in links):
         return
-    grids = [link for link in links[fresh_from:] if getattr(link, "_scales_by_output", False)]
+    grids = [link.transform for link in chain.links[fresh_from:] if link.traits.grid]
     for name, (index, _, attribute) in slot.sites.items() if grids else ():
         if layout_of(plan.survey.modules[index], attribute, len(chain.shape)) == OUT_IN:
             warnings.warn(

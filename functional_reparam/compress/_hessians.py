@@ -111,13 +111,23 @@ def hessian_shape(chain: Chain) -> tuple[int, ...]:
     )
 
 
-def measure(plan: Plan, weights: Tensors, chains: list[Chain], batches: Iterable[Any]) -> Tensors:
-    """The Hessians by first name, of the module on these very weights."""
+def measure(
+    plan: Plan,
+    weights: Tensors,
+    chains: list[Chain],
+    batches: Iterable[Any],
+    fill: Callable[[Tensors], None] = lambda sums: None,
+) -> Tensors:
+    """The Hessians by first name, of the module on these very weights.
+
+    One that is still zero after `fill` has seen them all is an error.
+    """
     weights = told_apart(plan, weights)
     net = network_on(plan, weights, training=False)
     watcher = _Products(plan.survey.modules[0], weights, chains)
     for batch in batches:
         watcher.watch(net, batch)
+    fill(watcher.sums)
     unseen = [name for name, found in watcher.sums.items() if not found.any()]
     if unseen:
         raise ValueError(

@@ -5,73 +5,46 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from .._base.errors import listing
 from .._base.protocol import Tensors
-from .._base.tensors import tensors_in, widen
-from .._calibration.batches import call, network_on
-from .._originals.materialize import skeleton
 from .._weights.chain import Chain
 from .._weights.plan import Plan
-from ._hessians import hessian_shape, measure
+from ._hessians import measure
 
 
 def measure_with_idle(
     plan: Plan, weights: Tensors, chains: list[Chain], batches: Iterable[Any]
 ) -> Tensors:
     """Return the Hessians as `measure` does, with a stand-in and a warning for each idle expert."""
-    try:
-        found = measure(plan, weights, chains, batches)
-    except ValueError:
-        idle = _idle_layers(plan, weights, chains, batches)
-        if not idle:
-            raise
-        found = {}
-    if not found:
-        rest = [chain for chain in chains if chain not in idle]
-        found = measure(plan, weights, rest, batches) if rest else {}
-        for chain in idle:
-            shape, like = hessian_shape(chain), widen(weights[chain.name].new_zeros(()))
-            found[chain.name] = torch.diag_embed(like.new_ones(shape[:-1]))
-        warnings.warn(
-            f"No token reached the experts of {listing(chain.name for chain in idle)}, so they are "
-            "fitted to their weights alone. Add batches that reach them.",
-            stacklevel=4,
-        )
+    found = measure(plan, weights, chains, batches, functools.partial(_fill_layers, plan))
     _fill_stacks(chains, found)
     return found
 
 
-def _idle_layers(
-    plan: Plan, weights: Tensors, chains: list[Chain], batches: Iterable[Any]
-) -> list[Chain]:
-    """The chains whose layer gets no input, while its like in another entry of a list does."""
-    module, reached = skeleton(plan.survey.modules[0]), set[str]()
-    peers = {chain: _peers(module, chain.name.rpartition(".")[0]) for chain in chains}
-    if not any(peers.values()):
-        return []
-
-    def note(path: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        if any(tensor.numel() for tensor in tensors_in((args, kwargs))):
-            reached.add(path)
-
-    for path, layer in module.named_modules(remove_duplicate=False):
-        layer.register_forward_pre_hook(functools.partial(note, path), with_kwargs=True)
-    net = network_on(Plan(module, dict.fromkeys(plan.chains, ())), weights, training=False)
-    for batch in batches:
-        call(net, batch)
-    return [c for c in chains if c.name.rpartition(".")[0] not in reached and reached & peers[c]]
+def _fill_layers(plan: Plan, hessians: Tensors) -> None:
+    """A weight is idle if it got no input, while its like in another entry of a list did."""
+    module, seen = plan.survey.modules[0], {name for name, h in hessians.items() if h.any()}
+    idle = [name for name in hessians if name not in seen and seen & _peers(module, name)]
+    for name in idle:
+        hessians[name].diagonal(0, -2, -1).fill_(1)
+    if idle:
+        warnings.warn(
+            f"No token reached the experts of {listing(idle)}, so they are fitted to their weights "
+            "alone. Add batches that reach them.",
+            stacklevel=6,
+        )
 
 
 def _peers(module: nn.Module, path: str) -> set[str]:
-    """The paths that differ from this one in the entry of the innermost list or dict of modules."""
-    parts = path.split(".") if path else []
-    for depth in reversed(range(len(parts))):
+    """The same name in the like entries of the innermost list or dict of modules."""
+    parts = path.split(".")
+    for depth in reversed(range(len(parts) - 1)):
         holder = module.get_submodule(".".join(parts[:depth]))
         if isinstance(holder, (nn.ModuleList, nn.ModuleDict)):
-            entries = [name for name, _ in holder.named_children() if name != parts[depth]]
+            kind = type(holder.get_submodule(parts[depth]))
+            entries = [name for name, entry in holder.named_children() if type(entry) is kind]
             return {".".join([*parts[:depth], name, *parts[depth + 1 :]]) for name in entries}
     return set()
 

@@ -66,12 +66,9 @@ class Packed(Transform):
         return torch.uint8 if self.bits <= 8 else torch.int32
 
     @property
-    def _scales_by_output(self) -> bool:
-        return self._grid._scales_by_output
-
-    @property
     def traits(self) -> Traits:
-        return Traits(deterministic=True, uses_layout=self.per != "tensor")
+        by_output = self.per != "tensor"
+        return Traits(deterministic=True, uses_layout=by_output, grid=by_output, ties=True)
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         grid = self._grid
@@ -148,8 +145,6 @@ class Packed(Transform):
         else:  # An autograd function costs as much as a small product.
             output = self._linear(input, stored[0], own, ctx)
         return output if bias is None else output + bias.to(output.dtype)
-
-    on_input.serves_ties = True  # type: ignore[attr-defined]
 
     def _looked_up(self, input: Tensor, codes: Tensor, own: Tensors, ctx: Context) -> Tensor:
         """An embedding's output, from the codes of these tokens alone."""

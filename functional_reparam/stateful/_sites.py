@@ -43,7 +43,8 @@ class Site:
 
     def lineage(self, reader: nn.Module) -> list[tuple[nn.Module, "Site"]]:
         """This site and all that it depends on, each once."""
-        found, seen = [(reader, self)], set[str]()
+        found = [(reader, self)]
+        seen: set[str] = set()
         for module, site in found:
             found += [each for key, each in site.upstream(module).items() if key not in seen]
             seen.update(site.sources)

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._base.draws import Draws
+from .._base.layout import OUT_IN
 from .._base.product import Operation, Product
 from .._base.protocol import Context, Tensors
 from .._base.tensors import tensors_in
+from .._modules.operations import operation_of
 from .._weights.chain import Link
 from .._weights.deferred.acting import composed
 from .._weights.stacking import has_forward_many
@@ -73,6 +75,14 @@ def check_traits(subject: Subject) -> None:
         for ctx in [chain.context(training) for training in (False, True)]:
             if link.transform.has_weight(ctx):
                 _require_traits(link, x, own, ctx, title)
+    is_matrix = chain.layout == OUT_IN and len(chain.shape) == 2
+    if is_matrix and chain.links and chain.links[-1].traits.ties:
+        x, ctx = chain.derive(tensors, chain.context(), -1)[0], chain.context()
+        embedding = operation_of(nn.Embedding(*chain.shape, device="meta"))
+        assert embedding is not None
+        tokens = torch.arange(chain.shape[0], device=subject.weight.device).flip(0)
+        found = composed(chain, chain.links[-1:], Product(embedding, x), tensors, ctx)(tokens)
+        require_close(found, chain.weight(tensors)[tokens], "the lookup of a link that states ties")
 
 
 def _require_traits(link: Link, x: Any, own: Tensors, ctx: Context, title: str) -> None:

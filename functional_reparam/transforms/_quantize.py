@@ -106,12 +106,8 @@ class Quantize(Transform):
 
     @property
     def traits(self) -> Traits:
-        return Traits(deterministic=True, uses_layout=self.per != "tensor")
-
-    @property
-    def _scales_by_output(self) -> bool:
-        """Whether the grid depends on which dimension is the layer's output."""
-        return self.per != "tensor"
+        by_output = self.per != "tensor"
+        return Traits(deterministic=True, uses_layout=by_output, grid=by_output)
 
     @property
     def _steps(self) -> int:

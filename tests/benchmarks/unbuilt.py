@@ -9,7 +9,7 @@ from torch.func import grad, vmap
 import functional_reparam as fr
 from tests.benchmarks import packed as packed_llama
 from tests.benchmarks.harness import Side
-from tests.benchmarks.workloads import inferring, llama, loss_of, mlp, training
+from tests.benchmarks.workloads import inferring, llama, loss_of, mlp, of_module, training
 
 
 def started(model, chain, density=0.5):
@@ -53,6 +53,13 @@ def lazy(device):
     model, x = frozen(16, 1024, 64, device)
     values = started(model, (fr.LoRA(8), fr.Mask()))
     return [Side(stepping(model, x, *values, lazy=each).step) for each in (True, False)]
+
+
+def lazy_module(device):
+    model, x = frozen(12, 512, 64, device)
+    values = started(model, (fr.LoRA(8), fr.Mask()))
+    nets = [fr.as_module(model, *values, frozen_as_parameters=True, lazy=b) for b in (True, False)]
+    return [Side(of_module(net, x).step) for net in nets]
 
 
 def by_row(device):
@@ -151,6 +158,7 @@ def rows():
             "LoRA step over a packed 4-bit base": ("LoRA", packed_lora),
             "two LoRAs of rank 4, per-sample gradients": ("one of rank 8", two_adapters),
             "lazy (LoRA, Mask) step": ("lazy=False", lazy),
+            "lazy (LoRA, Mask) step, as_module": ("lazy=False", lazy_module),
             "4 adapters by row, Llama": ("peft's adapter_names", by_row),
         }
     )

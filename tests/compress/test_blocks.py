@@ -181,6 +181,15 @@ def test_an_idle_expert_keeps_its_largest_weights(skips, blocks):
         one_shot(model, *start, x, 0.5, blocks=blocks)
 
 
+def test_an_idle_expert_costs_no_further_run():
+    model, runs = nn.Sequential(Routed(True), Routed(True)), []
+    model[0].experts[0].register_forward_hook(lambda *_: runs.append(1))
+    start = started(model, fr.Mask())
+    with pytest.warns(UserWarning, match="No token reached"):
+        one_shot(model, *start, [torch.randn(64, 8)], 0.5, only="*.experts.*", blocks="*")
+    assert len(runs) == 3
+
+
 def test_factors_leave_room_for_an_adapter():
     layer, x = nn.Linear(8, 8).double(), torch.randn(200, 8).double() * torch.logspace(-1, 1, 8)
     start = started(layer, (fr.LowRank(3), fr.LoRA(2)), "weight")

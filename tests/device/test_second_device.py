@@ -23,13 +23,15 @@ def test_scoring_an_rnn_leaves_the_tf32_settings_alone():
     code = """if True:
         import torch, functional_reparam as fr
         gru, transforms = torch.nn.GRU(2, 2).eval(), {"weight_hh_l0": fr.Mask()}
-        for _ in range(2):
+        cudnn, seen = torch.backends.cudnn, set()
+        for precision in ("none", "ieee", "none"):
+            torch.backends.fp32_precision = "ieee"
+            seen.add((cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision, cudnn.enabled))
+            torch.backends.fp32_precision = precision
             fr.prune.gradient_scores(
                 gru, fr.init(gru, transforms), transforms, [torch.ones(1, 2)],
                 lambda net, x: net(x)[0].sum(),
             )
-            torch.backends.fp32_precision = "ieee"
-            assert torch.backends.cudnn.rnn.fp32_precision == "ieee"
-            assert torch.backends.cudnn.enabled
+        assert len(seen) == 1, seen
     """
     run("-c", code)

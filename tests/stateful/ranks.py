@@ -212,7 +212,7 @@ def one_block_at_a_time(kind, reentrant):
 
     hooks = [block.up.register_forward_pre_hook(note) for block in net.blocks]
     output = spread(net, "blocks")(torch.randn(2, 8))
-    assert counts == [(1, 1)] * 3
+    assert counts == [(1, 1)] * 3, counts
     assert all(storage.expired() for storage in storages)
     for hook in hooks:
         hook.remove()

@@ -316,3 +316,23 @@ def test_it_needs_no_pytest():
     root = fr.__path__[0] + "/.."
     done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True)
     assert "fails 1 of 1 checks" in done.stderr
+
+
+def test_a_link_that_states_ties_must_serve_a_lookup():
+    class Tying(fr.Transform):
+        traits = fr.Traits(deterministic=True, ties=True)
+
+        def forward(self, x, own, ctx):
+            return 2 * x
+
+        def on_input(self, x, own, ctx, input, bias):
+            return 2 * x(input, None) + (0 if bias is None else bias)
+
+    class Forgetting(Tying):
+        def on_input(self, x, own, ctx, input, bias):
+            is_lookup = x.layer.layout.lookup
+            return x(input, bias) if is_lookup else super().on_input(x, own, ctx, input, bias)
+
+    fr.testing.check_transform(Tying(), torch.nn.Linear(3, 3), checks="traits")
+    with pytest.raises(AssertionError, match="states ties"):
+        fr.testing.check_transform(Forgetting(), torch.nn.Linear(3, 3), checks="traits")

@@ -18,11 +18,11 @@ from ..chain import Chain, Link
 def acting_links(chain: Chain, slot: Slot, modules: Sequence[nn.Module]) -> int:
     """Count the links at the chain's end that each of its layers can run on its input.
 
-    A tied weight acts only if every `on_input` has `serves_ties`: it then also takes an embedding
-    as `x.layer` under a linear layer's layout.
+    A tied weight acts only if every link has the trait `ties`. Its `x.layer` may then be an
+    embedding, under a linear layer's layout.
     """
     sites = list(slot.sites.values())
-    ties = all([hasattr(link.transform.on_input, "serves_ties") for link in chain.links])  # noqa: C419
+    ties = all([link.traits.ties for link in chain.links])  # noqa: C419
     if not ties and sites.count(sites[0]) < len(sites):
         return 0
     return min([_count(chain, modules[site[0]], site[1:], ties) for site in sites])

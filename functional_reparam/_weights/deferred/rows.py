@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor
 
 from ..chain import Chain, Link
-from ..plan import Plan
 
 
 def member_keys(chain: Chain, link: Link) -> list[str]:
@@ -31,10 +30,7 @@ class Rows:
 
     run: Callable[..., Tensor]
 
-    def __init__(self, index: Tensor, arguments: object) -> None:
-        self.index = index
-
-    def require_adapters_last(self, plan: Plan, chain: Chain, start: int) -> None:
+    def require_adapters_last(self, chain: Chain, start: int) -> None:
         """Refuse a chain in which a link that cannot act follows an adapter that does."""
         adapts = [bool(member_keys(chain, link)) for link in chain.links]
         if True in adapts[start:] and False in adapts[adapts.index(True) :]:

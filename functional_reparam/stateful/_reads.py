@@ -151,7 +151,9 @@ def _derive(calls: Calls, frame: Frame | None, site: Site, reader: nn.Module) ->
         ctx, fixed = context(first.memo), {k: t for k, t in given.items() if k not in site.state}
         again = functools.partial(first.repeat, site, given, ctx)
         return _sparingly(site, lambda: first.derive(site, reader, given, ctx), fixed, again)
-    ctx = context(call.memo if call and draws_late else frame and frame.cache)  # type: ignore[arg-type]
+    # A recipe for backward keeps its context, whose memo must therefore hold no weight.
+    memo = None if frame is None or frame.cache is None else frame.cache.setdefault("memo", {})
+    ctx = context(call.memo if call and draws_late else memo)
     if calls.lazy and calls.on_gradient is None and not private.in_torch_func():
         return site.derive(given, ctx, lazy=True)[0]
     return _sparingly(site, lambda: site.derive(given, ctx)[0], given)

@@ -133,7 +133,7 @@ def test_ship_smollm(run):
     printed = run("ship_smollm", "--quick", "--steps", "20")
     stages = ["dense", "shrunk", "quantized", "packed", "recovered", "loaded"]
     dense, shrunk, quantized, packed, recovered, loaded = map(printed.after, stages)
-    assert quantized[0] == packed[0] > recovered[0] == loaded[0]
+    assert quantized[0] == packed[0] > recovered[0] == loaded[0] == printed.after("handed over")[0]
     assert dense[1] > shrunk[1] > 3 * packed[1]
 
 

@@ -529,6 +529,7 @@ def test_the_result_in_place_of_the_plain_module():
         fr.materialize(net, net.originals(), transforms)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_mask_can_be_traced():
     layer, transforms, x = nn.Linear(2, 2, bias=False), {"weight": fr.Mask()}, torch.randn(2)

@@ -131,12 +131,14 @@ def test_meta_tensors_with_no_values():
 @pytest.mark.parametrize(
     ("wrap", "message"),
     [
-        (torch.jit.script, "scripted.*original"),
+        (lambda m: torch.jit.script(m), "scripted.*original"),
         (lambda m: nn.Sequential(torch.jit.trace(m, torch.ones(4))), "submodule '0' is scripted"),
         (nn.DataParallel, r"DataParallel.*\.module"),
     ],
 )
 def test_unsupported_modules(wrap, message):
+    if "scripted" in message and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with pytest.raises(TypeError, match=message):
         fr.init(wrap(mlp()), {})
 

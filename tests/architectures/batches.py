@@ -5,12 +5,9 @@ python -m tests.architectures.batches [WORD...]
 The batch, the source, the target and the number of heads all have one size.
 """
 
-import argparse
 import contextlib
-import re
 import sys
 import traceback
-import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -20,6 +17,7 @@ from torch import nn
 
 import functional_reparam as fr
 from tests.architectures import catalogue
+from tests.architectures.command import sweep
 from tests.architectures.handover import compare, shaken
 
 SIZE = catalogue.HEADS
@@ -178,27 +176,5 @@ def verdict_of(job, name):
         return f"{word}: {error!r:.200} in {Path(where.filename).name}:{where.lineno}"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the names that match one of these")
-    words = parser.parse_args().words
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-
-    names = [n for n in catalogue.ARCHITECTURES if not words or any(re.match(w, n) for w in words)]
-    counts = {job: Counter() for job in JOBS}
-    for name in names:
-        for job in JOBS:
-            verdict = verdict_of(job, name)
-            counts[job][verdict.split()[0].rstrip(":")] += 1
-            if verdict not in ("right", "none"):
-                print(f"{name}, {job}: {verdict}", flush=True)
-    print(f"transformers {transformers.__version__}, {len(names)} architectures")
-    for job, tally in counts.items():
-        print(f"{job}: {dict(tally.most_common())}")
-    return any(tally["WRONG"] or tally["raises"] for tally in counts.values())
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(sweep(__doc__, JOBS, verdict_of))

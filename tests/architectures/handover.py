@@ -1,6 +1,5 @@
 """Export and halve tiny transformers: python -m tests.architectures.handover [WORD...]"""
 
-import argparse
 import contextlib
 import io
 import itertools
@@ -8,15 +7,14 @@ import sys
 import tempfile
 import traceback
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import torch
-import transformers
 from torch import nn
 
 import functional_reparam as fr
 from tests.architectures import catalogue
+from tests.architectures.command import sweep
 
 TOLERANCE = 1e-3
 
@@ -109,26 +107,5 @@ def verdict_of(job, name):
         return f"{word}: {error!r:.300}"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the names that contain one of these")
-    words = parser.parse_args().words
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-
-    names = [n for n in catalogue.ARCHITECTURES if not words or any(w in n for w in words)]
-    counts = {job: Counter() for job in JOBS}
-    for name, job in itertools.product(names, JOBS):
-        verdict = verdict_of(job, name)
-        counts[job][verdict.split()[0].rstrip(":")] += 1
-        if verdict != "right":
-            print(f"{name}, {job}: {verdict}", flush=True)
-    print(f"transformers {transformers.__version__}, {len(names)} architectures")
-    for job, tally in counts.items():
-        print(f"{job}: {dict(tally.most_common())}")
-    return any(tally["WRONG"] or tally["raises"] for tally in counts.values())
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(sweep(__doc__, JOBS, verdict_of))

@@ -97,7 +97,7 @@ def _entries(copy: Any) -> dict[Any, Any]:
         return dict(enumerate(copy))
     if isinstance(copy, CellType):
         return {"cell_contents": getattr(copy, "cell_contents", None)}
-    entries = getattr(copy, "__dict__", {}) | slots_of(copy)
+    entries = {**getattr(copy, "__dict__", {}), **slots_of(copy)}  # torch 2.16 cannot trace `|`.
     return {name: value for name, value in entries.items() if name != _OWNER}
 
 

@@ -78,7 +78,7 @@ def check_traits(subject: Subject) -> None:
     is_matrix = chain.layout == OUT_IN and len(chain.shape) == 2
     if is_matrix and chain.links and chain.links[-1].traits.ties:
         x, ctx = chain.derive(tensors, chain.context(), -1)[0], chain.context()
-        embedding = operation_of(nn.Embedding(*chain.shape, device="meta"))
+        embedding = operation_of(nn.Embedding(chain.shape[0], chain.shape[1], device="meta"))
         assert embedding is not None
         tokens = torch.arange(chain.shape[0], device=subject.weight.device).flip(0)
         found = composed(chain, chain.links[-1:], Product(embedding, x), tensors, ctx)(tokens)

@@ -207,7 +207,9 @@ def test_the_batches_see_the_adapters():
     assert_close(found[0][0]["1.weight"], alone[0][0]["1.weight"])
 
 
-@pytest.mark.parametrize("later", [fr.DoRA(1), fr.WeightNorm(), torch.tanh], ids=str)
+@pytest.mark.parametrize(
+    "later", [fr.DoRA(1), fr.WeightNorm(), torch.tanh], ids=["dora", "norm", "tanh"]
+)
 def test_a_later_link_that_does_more_than_add_is_refused(later):
     layer = nn.Linear(8, 8)
     with pytest.raises(ValueError, match="may only add"):

@@ -178,7 +178,9 @@ def test_a_bug_is_raised_as_a_loop_would_raise_it(bug):
         looped(bug, ROWS)
     with pytest.raises(expected.type) as found:
         vmap(bug)(ROWS)
-    assert str(found.value) == str(expected.value) and found.value.__context__ is None
+    assert str(found.value) == str(expected.value)
+    # Earlier tests may have left an exception in the thread, which then both have as context.
+    assert found.value.__context__ is expected.value.__context__
 
 
 def test_running_out_of_memory_is_not_tried_again():

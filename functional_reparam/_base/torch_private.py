@@ -18,7 +18,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
@@ -255,6 +255,11 @@ def untransformed() -> Iterator[None]:
 def function_modes() -> list[Any]:
     """The `TorchFunctionMode`s that are on. One that is handling a call is off meanwhile."""
     return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def dispatch_modes() -> list[Any]:
+    """The `DispatchMode`s that are on."""
+    return _get_current_dispatch_mode_stack()
 
 
 def without_modes() -> AbstractContextManager[Any]:

@@ -11,15 +11,34 @@ from .._base.product import Operation
 from .._base.protocol import Tensors
 from .._modules.operations import operation_of
 from .._weights.chain import Chain, Link
-from .._weights.deferred.rows import Rows, member_keys, trainable_keys
 from .._weights.derive import weights_of
 from .._weights.plan import Plan
+
+
+def no_weight(chain: Chain) -> str:
+    """The error for code that needs one weight where each row has its own."""
+    return (
+        f"With rows, {chain.name!r} has no single weight. But one is needed: a link follows "
+        "the adapters, code outside its layer or a From reads it, or it is tied. Leave it "
+        "without an adapter, or map a call for one row over the members with fr.func.vmap."
+    )
+
+
+def _trainable_keys(chain: Chain, link: Link) -> list[str]:
+    owned = [key for key in link.keys.values() if key in chain.declared]
+    return [key for key in owned if chain.declared[key].role == "trainable"]
+
+
+def member_keys(chain: Chain, link: Link) -> list[str]:
+    """Return the trainable keys of a link that can act on its layer's input."""
+    acts = link.transform.on_input is not None or link.transform.linear is not None
+    return _trainable_keys(chain, link) if acts else []
 
 
 def adapter_keys(chain: Chain, link: Link) -> list[str]:
     """Return the trainable keys of a link, unless it samples or ranks, and so is no adapter."""
     is_adapter = link.traits.deterministic and not link.traits.peers
-    return trainable_keys(chain, link) if is_adapter else member_keys(chain, link)
+    return _trainable_keys(chain, link) if is_adapter else member_keys(chain, link)
 
 
 def _keys(plan: Plan) -> dict[str, bool]:
@@ -102,7 +121,7 @@ def find_adapted(
             continue
         chains.append(chain)
         if not all(keys[differs.index(True) :]) or chain.name in written:
-            raise ValueError(Rows.no_weight(chain))
+            raise ValueError(no_weight(chain))
         if differs.index(True) < weights[chain.name].start:
             built[plan.owners[chain.name]] = []
     for chain in chains:
@@ -114,7 +133,7 @@ def find_adapted(
     read = [key for other in plan.ordered.values() for key in other.sources]
     for chain in chains:
         if chain.name in read or any([key in read and key in stacks for key in chain.declared]):  # noqa: C419
-            raise ValueError(Rows.no_weight(chain))
+            raise ValueError(no_weight(chain))
     owners = [plan.owners[chain.name] for chain in chains]
     layers = [(i, m) for i, m in enumerate(plan.survey.modules) if "forward" not in m.__dict__]
     linear = [i for i, m in layers if type(operation_of(m)) is Operation and i not in owners]
@@ -129,7 +148,7 @@ def _require_buildable(plan: Plan, chain: Chain) -> None:
     is_simple = operation_of(layer) is not None or (is_alone and not state[private.CHILDREN])
     is_fixed = [link.traits.deterministic and not link.is_stateful for link in chain.links]
     if sites.count(sites[0]) < len(sites) or slot.kind != private.PARAMETERS:
-        raise ValueError(Rows.no_weight(chain))
+        raise ValueError(no_weight(chain))
     if not is_simple or "forward" in state or not all(is_fixed):
         raise ValueError(
             f"With rows, {chain.name!r} has no single weight, so its layer must run once for each "

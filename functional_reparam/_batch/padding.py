@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,6 +24,15 @@ _IGNORED = -100  # A label that no loss counts.
 _WAY_OUT = "Pass batches without padding, such as one for each length"
 
 
+@dataclass
+class Labelled:
+    """The arguments of a part of a model, with the labels that they had in a run of the whole."""
+
+    batch: Any
+    labels: list[tuple[Tensor, Tensor]]
+    sizes: list[int]
+
+
 class Padding(Tracer):
     """Follows each token of a batch, from the arguments that a mask goes with.
 
@@ -35,11 +45,26 @@ class Padding(Tracer):
     def __init__(self, refusal: str) -> None:
         super().__init__()
         self.refusal = refusal
-        self._sizes: list[int] = []  # The number of tokens of each mask.
+        self.sizes: list[int] = []  # The number of tokens of each mask.
         self._counts: dict[tuple[str, bool], Tensor] = {}  # How often a weight meets each token.
+
+    @classmethod
+    def running(cls) -> "Padding | None":
+        """Return the one that follows the running code, if any does."""
+        return next((mode for mode in private.dispatch_modes() if isinstance(mode, cls)), None)
+
+    def labels_of(self, tensor: Tensor) -> Tensor:
+        """Return a tensor's labels, in as little memory as they need."""
+        with private.untransformed():
+            return compact(self.read(tensor)).clone()
 
     def mark(self, module: nn.Module, batch: Any) -> Any:
         """Return the batch with labelled copies of its tensors, or None if it has no padding."""
+        if isinstance(batch, Labelled):
+            self.sizes = batch.sizes
+            for tensor, label in batch.labels:
+                self.write(tensor, label)
+            return batch.batch
         named = _by_name(module, batch)
         masks = {key: named[key] != 0 for key in _COVERED if _is_mask(key, named.get(key))}
         _add_targets(module, named, masks)
@@ -55,8 +80,8 @@ class Padding(Tracer):
             with private.untransformed():
                 real = private.unwrapped(mask)
                 tokens = torch.arange(real.numel(), device=real.device).view_as(real)
-                tokens = tokens + sum(self._sizes) + REAL * real
-                self._sizes.append(real.numel())
+                tokens = tokens + sum(self.sizes) + REAL * real
+                self.sizes.append(real.numel())
                 for name in _covered(key, real, named):
                     label = tokens.view(*real.shape, *[1] * (named[name].ndim - 2))
                     self.write(named[name], OWN + label)
@@ -86,7 +111,7 @@ class Padding(Tracer):
                     stacklevel=2,
                 )
             tokens = compact(label) if dims is None else label
-            counts = (tokens[tokens >= HINT] % REAL).bincount(minlength=sum(self._sizes)).cpu()
+            counts = (tokens[tokens >= HINT] % REAL).bincount(minlength=sum(self.sizes)).cpu()
             key = name, x.is_floating_point()
             self._counts[key] = counts + self._counts.get(key, 0)
             return ~padding
@@ -98,7 +123,7 @@ class Padding(Tracer):
         that may be padding.
         """
         for (name, _), counts in self._counts.items():
-            if any(own.max() > max(1, own.min()) for own in counts.split(self._sizes)):
+            if any(own.max() > max(1, own.min()) for own in counts.split(self.sizes)):
                 raise self._unmatched(name)
 
     def follow_steps(self, x: Tensor, output: Tensor, *states: Tensor) -> None:

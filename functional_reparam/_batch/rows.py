@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable
 from types import GeneratorType
 from typing import Any
 
@@ -13,13 +13,14 @@ from .._base import torch_private as private
 from .._base.product import Product
 from .._base.protocol import Context, Tensors
 from .._modules.operations import Convolution
-from .._weights.chain import Chain, Link
+from .._weights.chain import Chain
 from .._weights.deferred.acting import composed
-from .._weights.deferred.rows import Rows, member_keys
+from .._weights.deferred.readers import Absent
+from .._weights.deferred.weight import Deferred
 from .._weights.derive import Derivation
 from .._weights.plan import Plan
 from .by_member import ByMember, Unseated, by_row, cut
-from .members import find_adapted, stacked_keys
+from .members import find_adapted, member_keys, no_weight, stacked_keys
 from .memory import for_compiler, remembered
 from .places import Place, Places, RowTracer, refusal
 
@@ -57,17 +58,18 @@ class MixedBatch:
         self._tracer: RowTracer | None = None
         self._forget: Callable[[], Any] = lambda: None
 
-    def take_over(self, weights: Derivation, rows: Any) -> None:
+    def take_over(self, weights: Derivation) -> None:
         """Have the derived weights follow the rows. Call it before they are seated."""
-        rows.run = self._act
         for name in self.adapted.acting:
-            if isinstance(weights.values[name], Tensor):
-                raise ValueError(Rows.no_weight(weights.plan.chains[name]))
+            weight = weights.values[name]
+            if not isinstance(weight, Deferred):
+                raise ValueError(no_weight(weights.plan.chains[name]))
+            weights.values[name] = _ByRow(weight, self)
         for chain in [chain for chains in self.adapted.built.values() for chain in chains]:
             given = weights.given(chain)
             self._builds[chain.name] = {k: given[k] for k in chain.reads}, weights.context(chain)
             like = given[chain.inputs[0]]
-            weights.values[chain.name] = Unseated(chain.shape, like, Rows.no_weight(chain))  # type: ignore[assignment]
+            weights.values[chain.name] = Unseated(chain.shape, like, no_weight(chain))  # type: ignore[assignment]
 
     def prepare(self, twins: list[Any]) -> None:
         """Have the layers whose weights are built run once for each member."""
@@ -138,17 +140,10 @@ class MixedBatch:
             "give it. The next call is traced again",
         )
 
-    def _act(
-        self,
-        chain: Chain,
-        links: Sequence[Link],
-        x: Product,
-        given: Mapping[str, Tensor],
-        ctx: Context,
-        input: Tensor,
-        bias: Tensor | None,
-    ) -> Tensor:
+    def act(self, weight: Deferred, x: Product, input: Tensor, bias: Tensor | None) -> Tensor:
         """Run the base on the whole batch, and the adapters row by row under `vmap`."""
+        chain, given, ctx = weight.chain, weight.given, weight.ctx
+        links = chain.links[weight.start :]
         first = next(i for i, link in enumerate(links) if member_keys(chain, link))
         base, adapters = composed(chain, links[:first], x, given, ctx), links[first:]
         keys = [key for link in adapters for key in member_keys(chain, link)]
@@ -175,6 +170,26 @@ class MixedBatch:
             return place.join(torch.where(by_row(index >= 0, plain), adapted, plain))
 
         return self.in_place(chain.name, input, input.ndim - _features(chain), run)
+
+
+class _ByRow(Deferred):
+    """A weight whose adapters differ from row to row, so that it can only act."""
+
+    def __init__(self, weight: Deferred, batch: MixedBatch) -> None:
+        super().__init__(weight.chain, weight.given, weight.ctx, weight.start, weight.x)
+        self.batch = batch
+
+    def with_inputs(self, given: Tensors, x: Any) -> Deferred:
+        return _ByRow(super().with_inputs(given, x), self.batch)
+
+    def product(self, x: Product) -> Callable[[Tensor, Tensor | None], Tensor]:
+        return functools.partial(self.batch.act, self, x)
+
+    def build(self) -> Tensor:
+        raise RuntimeError(no_weight(self.chain))
+
+    def read(self) -> Absent:
+        return self.absent(no_weight(self.chain))
 
 
 def _each_step(steps: Generator[Any, Any, Any], traced: Callable[..., Any]) -> Any:

@@ -54,19 +54,17 @@ class Attributes:
         unsaved = (state[NON_PERSISTENT] & state[BUFFERS].keys()) - updated
         steers = any(name in read or name not in stored for name in names)
         buffers = {path + name for name in unsaved if steers}.intersection(rebound)
-        is_cache = bool(buffers) or any(
-            "cache" in n.lower() and type(state[n]) is not list for n in names
-        )
-        is_cache = is_cache and not any(n in updated or type(state[n]) is bool for n in names)
-        lost = [name for name in names if name in read]
-        if lost and not is_cache:
+        if buffers and not any(name in updated or type(state[name]) is bool for name in names):
+            return buffers
+        if lost := [name for name in names if name in read]:
             warnings.warn(
                 f"{call_it(path)}, a {type(twin).__name__}, keeps {listing(lost)} in plain "
                 "attributes from one call to the next, but every call of fr.reparametrize starts "
-                "from the module as it is. Use fr.as_module, or make that state a buffer.",
+                "from the module as it is. Unless that is only a cache, which each call then "
+                "fills again, use fr.as_module or make it a buffer.",
                 stacklevel=6,
             )
-        return buffers if is_cache else set()
+        return set()
 
 
 def _containers(survey: Survey) -> dict[int, list[str]]:

@@ -21,7 +21,7 @@ Seat = tuple[dict[str, Any], str]  # A module's dict of tensors, and a name in i
 _FLAG, CHECKPOINT = "gradient_checkpointing", "_gradient_checkpointing_func"
 
 
-def named_blocks(survey: Survey, patterns: tuple[str, ...]) -> list[int]:
+def named_blocks(survey: Survey, patterns: tuple[str, ...], option: str = "remat") -> list[int]:
     """The indices of the outermost submodules that fit a glob and have a forward."""
     runs = {
         path[:-1]: index
@@ -30,11 +30,12 @@ def named_blocks(survey: Survey, patterns: tuple[str, ...]) -> list[int]:
     }
     for pattern in patterns:
         if not any(matches(path, [pattern]) for path in runs):
-            inside = f" For each one that it holds, write '{pattern}.*'." * (
-                f"{pattern}." in survey.by_path
+            hint = suggest(pattern, runs)
+            if f"{pattern}." in survey.by_path:
+                hint = f" For each one that it holds, write '{pattern}.*'."
+            raise ValueError(
+                f"{option}={pattern!r} matches no submodule of {survey.title} with a forward.{hint}"
             )
-            problem = f"remat={pattern!r} matches no submodule of {survey.title} with a forward."
-            raise ValueError(problem + (inside or suggest(pattern, runs)))
     found = [path for path in runs if matches(path, patterns)]
     outermost = [p for p in found if not any(p.startswith(f"{other}.") for other in found)]
     return list(dict.fromkeys(runs[path] for path in outermost))

@@ -38,7 +38,7 @@ def run(
         tensors = mixed.tensors
     weights = CallWeights(plan, tensors, options, writes.parameters, blocks)
     if mixed is not None:
-        mixed.take_over(weights, weights.rows)
+        mixed.take_over(weights)
     state = CallState(weights, writes, arguments)
 
     replica = Replica(plan.survey, weights.seated() | state.copies, options.training)

@@ -11,7 +11,6 @@ from .._base.protocol import Tensors
 from .._base.torch_private import PARAMETERS
 from .._modules.operations import operation_of
 from .._weights.deferred.backward import recomputing_weights
-from .._weights.deferred.rows import Rows
 from .._weights.deferred.weight import Deferred, replaying, run_layer
 from .._weights.derive import Derivation, weights_of
 from .._weights.plan import Plan
@@ -40,9 +39,7 @@ class CallWeights(Derivation):
         super().__init__(plan, tensors, options.training, options.generator)
         eager = not torch.compiler.is_compiling()
         self._is_lazy = options.lazy and eager and not private.in_torch_func()
-        self._deferred: list[Deferred] = []
         self._inside = {plan.survey.index_of[id(m)] for block in blocks for m in block.modules()}
-        self.rows = None if options.rows is None else Rows()
         if eager and plan.stacks and not (options.lazy or blocks) and private.is_eager_autograd():
             self._derive_stacks(written)
         if eager and options.generator is not None:  # For a checkpoint around the whole call.
@@ -64,13 +61,7 @@ class CallWeights(Derivation):
     def _derive_rest(self, written: Collection[str]) -> None:
         for name, weight in self.plan.fact(weights_of, tuple(written)).items():
             if name not in self.values:
-                if self.rows is not None:
-                    self.rows.require_adapters_last(weight.chain, weight.start)
-                value = self.derive(weight, self._is_lazy or self.plan.owners[name] in self._inside)
-                if self.rows is not None:
-                    self.rows.attach(weight.chain, value)
-                if isinstance(value, Deferred):
-                    self._deferred.append(value)
+                self.derive(weight, self._is_lazy or self.plan.owners[name] in self._inside)
 
     def built_by_path(self) -> Tensors:
         """The derived parameters that are not deferred, under each of their names."""
@@ -87,17 +78,17 @@ class CallWeights(Derivation):
     def prepare(self, twins: list[Any]) -> None:
         """Prepare the modules of a replica that hold a deferred weight."""
         survey, tracing = self.plan.survey, torch.compiler.is_dynamo_compiling()
-        for weight in () if tracing else self._deferred:
+        values = map(self.values.__getitem__, self.plan.chains)
+        self._deferred = [value for value in values if isinstance(value, Deferred)]
+        for weight in self._deferred:
             for index, _, _ in survey.slots[weight.chain.name].sites.values():
                 state = twins[index].__dict__
-                if type(state[PARAMETERS]) is not BuiltOnRead:
+                if not tracing and type(state[PARAMETERS]) is not BuiltOnRead:
                     state[PARAMETERS] = BuiltOnRead(state[PARAMETERS])
-        for weight in self._deferred:
-            acts = weight.start < len(weight.chain.links)
-            for index, _, _ in survey.slots[weight.chain.name].sites.values() if acts else ():
-                if (operation := operation_of(survey.modules[index])) is not None:
-                    state = twins[index].__dict__
-                    state["forward"] = _ActingForward(weight, operation, state[PARAMETERS])
+                if weight.start < len(weight.chain.links):
+                    operation = operation_of(survey.modules[index])
+                    if operation is not None:
+                        state["forward"] = _ActingForward(weight, operation, state[PARAMETERS])
 
     def run(self, forward: Callable[[], Any]) -> Any:
         """Run the forward, and refuse it if it wrote into a deferred weight."""

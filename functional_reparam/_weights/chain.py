@@ -25,7 +25,7 @@ from .._base.protocol import (
     traits_of,
 )
 from .._base.tensors import decoded
-from .foreign.adapt import as_stored
+from .foreign.adapt import ModuleTransform
 from .keys import check_share, key_of, two_owners
 from .members import PerMember
 
@@ -105,7 +105,9 @@ class Chain:
         self.shared: list[str] = []
         for transform in transforms:
             try:
-                self._append(as_stored(transform, name, stored, not self.links))
+                if isinstance(transform, ModuleTransform):
+                    transform = transform.as_stored(name, stored, not self.links)
+                self._append(transform)
             except Exception as error:
                 self.blame(error, transform)
                 raise

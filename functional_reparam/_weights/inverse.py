@@ -41,17 +41,10 @@ def invert(
         The tensors may share memory with the arguments.
     """
     require_generator(generator)
+    known = {} if derived is None else derived
     with torch.no_grad():
         plain = decoded(weight.detach())
-        arguments = (
-            chain,
-            plain,
-            current or {},
-            fresh_from,
-            generator,
-            pinned,
-            {} if derived is None else derived,
-        )
+        arguments = chain, plain, current or {}, fresh_from, generator, pinned, known
         found = without_autocast(weight.device.type, lambda: _invert_with_upstream(*arguments))
     if is_encoded(weight) and is_same(found[1].get(chain.name, plain.new_empty(0)), plain):
         found[1][chain.name] = weight.detach()  # A quantized base stays quantized.
@@ -142,7 +135,9 @@ def _invert(
         state = [field for field, key in link.keys.items() if key in states]
         if state and link is not chain.links[0] and (not has_values(x) or differs(x, target)):
             # An earlier link projected the weight, so this state was fitted to another input.
-            tensors |= _refitted(chain, link, x, link.own(tensors), state, ctx)
+            same, fitted = _invert_link(chain, link, x, link.own(tensors), {}, ctx)
+            if same is x:  # Otherwise the state belongs to a moved input, and not to `x`.
+                tensors |= {link.keys[field]: fitted[field] for field in state}
         x, _ = chain.run(link, x, beside(weight, _owned(link, held | tensors)), ctx)
         if versions(copies) != unwritten:
             raise ValueError(
@@ -156,14 +151,6 @@ def _invert(
                 "a weight inside the transform's domain."
             )
     return chain, tensors, x
-
-
-def _refitted(
-    chain: Chain, link: Link, x: Tensor, own: Tensors, state: list[str], ctx: Context
-) -> Tensors:
-    same, fitted = _invert_link(chain, link, x, own, {}, ctx)
-    # Where the inverse moves the input, its state belongs to the moved input and not to `x`.
-    return {link.keys[field]: fitted[field] for field in state} if same is x else {}
 
 
 def _owned(link: Link, tensors: Tensors) -> Tensors:

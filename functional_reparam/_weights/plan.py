@@ -93,25 +93,14 @@ class Plan(Remembering):
                     layout = stated_layout(name, shape, links[name]) or layout
                     peers.append(Peer(name, shape, layout, link))
         for name in given:
-            self.chains[name] = self._chain(name, *places[name], links[name], stored, peers)
+            seen = peers if any([traits_of(link).peers for link in links[name]]) else ()  # noqa: C419
+            sources = self._sources(links[name])
+            self.chains[name] = Chain(name, *places[name], links[name], stored, sources, seen)
 
-    def _chain(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        layout: Layout,
-        links: list[Transform],
-        stored: Container[str],
-        peers: list[Peer],
-    ) -> Chain:
-        aliases = self.survey.aliases
-        sources = [
-            aliases[s].name if s in aliases else s
-            for link in links
-            for s in traits_of(link).sources
-        ]
-        seen = peers if peers and any([traits_of(link).peers for link in links]) else ()  # noqa: C419
-        return Chain(name, shape, layout, links, stored, sources, seen)
+    def _sources(self, links: list[Transform]) -> list[str]:
+        """The first names of the tensors that these links start from."""
+        aliases, named = self.survey.aliases, [s for link in links for s in traits_of(link).sources]
+        return [aliases[name].name if name in aliases else name for name in named]
 
     def _add_nested(self, keys: list[str], transforms: Transforms, stored: Container[str]) -> None:
         """Give owned tensors their chains, whose own tensors may have chains in turn."""
@@ -139,7 +128,7 @@ class Plan(Remembering):
             layout = owner.layout if shape == owner.shape else layout
             self.given[key], self.owners[key] = key, self.owners[owner.name]
             links = links_of(key, transforms[key])
-            self.nested[key] = self._chain(key, shape, layout, links, stored, [])
+            self.nested[key] = Chain(key, shape, layout, links, stored, self._sources(links))
 
     def _in_module_order(self) -> list[Chain]:
         chains = [self.chains[name] for name in self.survey.slots if name in self.chains]

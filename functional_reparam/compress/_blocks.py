@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._base.errors import listing
 from .._base.globs import Patterns, as_patterns
 from .._base.protocol import Tensors
-from .._calibration.batches import call, network_on
+from .._calibration.batches import network_on
 from .._call.remat import named_blocks
 from .._originals.materialize import skeleton
 from .._weights.chain import Chain
@@ -40,10 +40,7 @@ class Blocks:
         device: torch.device | None,
     ) -> None:
         survey, self.weight_of, self.device = plan.survey, weight_of, device
-        try:
-            indices = named_blocks(survey, as_patterns(patterns, "blocks") or ("",))
-        except ValueError as error:
-            raise ValueError(str(error).replace("remat=", "blocks=")) from None
+        indices = named_blocks(survey, as_patterns(patterns, "blocks") or ("",), "blocks")
         self.plan, hollow = plan, skeleton(survey.modules[0])
         paths = [survey.paths[index][:-1] for index in indices]
         self.plans = {path: _plan_alone(plan, hollow, path) for path in paths}
@@ -79,7 +76,7 @@ class Blocks:
                 self._advance(path, weights, calls, outputs)
             weights.clear()
 
-    def _batch(self, each: Call, output: Any) -> dict[str, Any]:
+    def _batch(self, each: Call, output: Any) -> Any:
         return each.batch(output, self.device)
 
     def _advance(self, path: str, weights: Tensors, calls: list[Call], outputs: list[Any]) -> None:
@@ -104,7 +101,7 @@ class Blocks:
         def recorded() -> Iterator[Any]:
             recordings.clear()
             for batch in batches:
-                recordings.append(Recording(shell, batch))
+                recordings.append(Recording(batch))
                 yield batch
                 recordings[-1].finish()
 
@@ -112,14 +109,9 @@ class Blocks:
             vars(shell.get_submodule(path))["forward"] = functools.partial(run_block, path)
         plan = Plan(shell, dict.fromkeys(self.plan.chains, ()))
         weights = {name: self._in_shell(name) for name in self.plan.survey.slots}
-        if outside:
-            found = measure_with_idle(plan, weights, outside, _Again(recorded))
-            for chain in outside:
-                solve(chain, found.pop(chain.name))
-        else:
-            net = network_on(plan, weights, training=False)
-            for batch in recorded():
-                call(net, batch)
+        found = measure_with_idle(plan, weights, outside, _Again(recorded))
+        for chain in outside:
+            solve(chain, found.pop(chain.name))
         return recordings
 
     def _in_shell(self, name: str) -> Tensor:
@@ -156,12 +148,9 @@ class _Alone(nn.Module):
             holder = holder.get_submodule(name)  # type: ignore[assignment]
         holder.add_module(last, block)
 
-    def forward(
-        self, arguments: Any, inputs_embeds: Tensor | None = None, attention_mask: Any = None
-    ) -> Any:
+    def forward(self, arguments: Any) -> Any:
         """Run the block without its own hooks, whose work is in the recorded arguments."""
         args, kwargs = arguments
-        args = args if inputs_embeds is None else (inputs_embeds, *args[1:])
         return self.get_submodule(self._path).forward(*args, **kwargs)
 
 

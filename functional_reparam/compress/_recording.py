@@ -1,16 +1,16 @@
 """What each block of a model is given on one batch, so that it can run again by itself."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import optree
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._base.errors import describe
 from .._base.tensors import differs
+from .._batch.padding import Labelled, Padding
 
 _CONSTANTS = (Tensor, bool, int, float, str, torch.dtype, torch.device)
 _trees: Any = optree
@@ -39,14 +39,16 @@ class Call:
         structure: From leaves back to `(args, kwargs)`.
         carried: For each of those places, the leaf of that block's output that belongs there.
         device: Where the model holds its activations.
-        mask: Which tokens of the first argument are not padding, or None for all.
+        labels: By place, the tokens that its entries belong to, if the batch has padding.
+        sizes: The number of tokens of each of the batch's masks.
     """
 
     leaves: list[Any]
     structure: Any
     carried: dict[int, int]
     device: torch.device | None
-    mask: Tensor | None
+    labels: dict[int, Tensor]
+    sizes: list[int]
 
     def arguments(self, output: Any, device: torch.device | None) -> Any:
         """Return `(args, kwargs)` after this output, as copies that the block may write."""
@@ -56,35 +58,24 @@ class Call:
         ]
         return moved(self.structure.unflatten(leaves), device, copy=True)
 
-    def batch(self, output: Any, device: torch.device | None) -> dict[str, Any]:
+    def batch(self, output: Any, device: torch.device | None) -> Any:
         """Return them as a batch from which the Hessians can tell its padding."""
-        arguments = self.arguments(output, device)
-        if self.mask is None:
-            return {"arguments": arguments}
-        tokens, mask = arguments[0][0], self.mask.to(device)
-        return {"arguments": arguments, "inputs_embeds": tokens, "attention_mask": mask}
+        batch = {"arguments": self.arguments(output, device)}
+        leaves = _trees.tree_leaves(batch)
+        labels = [(leaves[place], label) for place, label in self.labels.items()]
+        return Labelled(batch, labels, self.sizes) if labels else batch
 
 
 class Recording:
     """The calls of all blocks on one batch, by path and in their order."""
 
-    def __init__(self, module: nn.Module, batch: Any) -> None:
-        named = dict(batch) if isinstance(batch, Mapping) else {}
-        if isinstance(batch, (tuple, list)):
-            named = dict(zip(inspect.signature(module.forward).parameters, batch, strict=False))
-        if any(map(_is_cache, named.values())):
+    def __init__(self, batch: Any) -> None:
+        given = batch.values() if isinstance(batch, Mapping) else batch
+        if isinstance(batch, (Mapping, tuple, list)) and any(map(_is_cache, given)):
             refuse("a batch brings a cache", ", or leave that out")
-        mask: Any = named.get("attention_mask")
-        self._mask: Tensor | None = mask != 0 if _has_padding(mask) else None
-        has_decoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-        self._has_two_masks = has_decoder or "decoder_attention_mask" in named
-        labels = named.get("labels") if has_decoder else None
-        self._is_padded = self._mask is not None or _has_padding(
-            named.get("decoder_attention_mask")
-        )
-        self._is_padded |= isinstance(labels, Tensor) and bool((labels < 0).any())
         self.calls: dict[str, Call] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        self._kept_labels: dict[int, Tensor] = {}  # By the id of a copy.
         self._returned: list[tuple[Any, Any]] = []
 
     def run(
@@ -112,7 +103,7 @@ class Recording:
             refuse(f"{path!r} is not given the very output of {list(self.calls)[-1]!r}")
         home = next((leaf.device for leaf in leaves if isinstance(leaf, Tensor)), None)
         kept = [None if place in carried else self._copy(x) for place, x in enumerate(leaves)]
-        self.calls[path] = Call(kept, structure, carried, home, self._mask_of(path, arguments))
+        self.calls[path] = Call(kept, structure, carried, home, *self._labels(leaves, kept))
 
         given = moved(arguments, device, copy=True)
         output = net(given)
@@ -130,7 +121,7 @@ class Recording:
 
     def finish(self) -> None:
         """Drop what only the running batch needs."""
-        self._copies, self._returned = {}, []
+        self._copies, self._kept_labels, self._returned = {}, {}, []
 
     def _copy(self, leaf: Any) -> Any:
         """One copy serves all blocks that get a tensor, for as long as it stays the same."""
@@ -140,37 +131,22 @@ class Recording:
             self._copies[id(leaf)] = leaf, leaf.clone()
         return self._copies[id(leaf)][1]
 
-    def _mask_of(self, path: str, arguments: Any) -> Tensor | None:
-        """The batch's mask, if the block's own attention mask shows that it has those tokens."""
-        mask, tokens = self._mask, next(iter(arguments[0]), None)
-        if not self._is_padded:
-            return None
-        if mask is not None and isinstance(tokens, Tensor) and not self._has_two_masks:
-            fits = tokens.shape[:-1] == mask.shape and mask.shape[0] != mask.shape[1]
-            if fits and any(_hides(leaf, mask) for leaf in _trees.tree_leaves(arguments)):
-                return mask
-        raise ValueError(
-            f"A batch has padding, and it is not certain which inputs of {path!r} that is. With "
-            "blocks=, its first argument must be (batch, length, width) with batch ≠ length, and "
-            "it must be given the batch's only mask. Pass batches without padding, or no blocks=."
-        )
+    def _labels(self, leaves: list[Any], kept: list[Any]) -> tuple[dict[int, Tensor], list[int]]:
+        """What the tracer that follows the batch's padding knows of these arguments."""
+        padding, labels = Padding.running(), dict[int, Tensor]()
+        if padding is None:
+            return labels, []
+        for place, (leaf, copy) in enumerate(zip(leaves, kept, strict=True)):
+            if id(copy) in self._kept_labels:
+                labels[place] = self._kept_labels[id(copy)]
+            elif isinstance(leaf, Tensor):
+                labels[place] = padding.labels_of(leaf)
+                if copy is not None:
+                    self._kept_labels[id(copy)] = labels[place]
+        return labels, padding.sizes
 
 
 def _is_cache(value: Any) -> bool:
     """Whether this is one of transformers' caches, which a second run would append to."""
     names = [(cls.__module__, cls.__name__) for cls in type(value).__mro__]
     return ("transformers.cache_utils", "Cache") in names
-
-
-def _has_padding(mask: Any) -> bool:
-    return isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
-
-
-def _hides(given: Any, mask: Tensor) -> bool:
-    """Whether an argument is this mask, or an attention mask that hides just its padding."""
-    if not isinstance(given, Tensor):
-        return False
-    if given.ndim == 4:
-        seen = given if given.dtype == torch.bool else given == 0
-        given = seen[:, 0, 0] if seen.shape[2] == 1 else seen[:, 0].diagonal(0, 1, 2)
-    return given.shape == mask.shape and torch.equal(given.to(mask.device) != 0, mask)

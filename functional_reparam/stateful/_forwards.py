@@ -22,7 +22,7 @@ from .._modules.operations import operation_of
 from .._modules.unsupported import PART
 from .._weights.deferred.backward import recomputing_weights
 from .._weights.deferred.weight import Value, run_layer
-from ._frames import Calls, Frame, ModuleState, close_frame, continues, open_frame
+from ._frames import Calls, Frame, ModuleState, continues, in_frame
 from ._reads import derive_ahead, read
 from ._sites import Site
 
@@ -58,41 +58,32 @@ def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) 
             break_graph(_NEEDS_A_CALL)
         elif not part.is_root and name == "forward" and continues(calls, self):
             return function(self, *args, **kwargs)
-        frame = Frame()
-        try:
-            open_frame(frame, part, self, name)
-            return _in_frame(
-                frame, part, self, name, lambda a, k: function(self, *a, **k), args, kwargs
-            )
-        finally:
-            frame.is_open = False
-            close_frame(frame, calls)
+        call = functools.partial(_run, part, self, name, function, (args, kwargs))
+        return in_frame(part, self, name, call)
 
     # Dynamo limits the recompilations of each code object, so classes must not share one.
     method.__code__ = method.__code__.replace(co_name=name)
     return functools.update_wrapper(method, model, updated=())
 
 
-def _in_frame(
-    frame: Frame, part: ModuleState, module: nn.Module, name: str, call: Any, *arguments: Any
+def _run(
+    part: ModuleState, module: nn.Module, name: str, function: Any, arguments: Any, frame: Frame
 ) -> Any:
     """Run a method. A lazy call and a sharded block keep their weights out of autograd."""
+
+    def call() -> Any:
+        modules = module.modules() if frame.starts_call else ()
+        return call_transformed(modules, lambda a, k: function(module, *a, **k), *arguments)
+
+    if frame.starts_call and (blocks := checkpointing(module.modules())):
+        return _with_recomputed_blocks(blocks, call)
     is_block = name == "forward" and not part.is_root and is_sharded(module)
     is_lazy = frame.starts_call and part.calls.lazy and not in_torch_func()
-    if frame.starts_call and (blocks := checkpointing(module.modules())):
-        return _with_recomputed_blocks(
-            blocks, lambda: call_transformed(module.modules(), call, *arguments)
-        )
     is_plain = frame.starts_call and frame.call.is_whole and frame.call.is_plain and not is_lazy
     if is_plain and frame.cache is not None and is_eager_autograd() and not part.calls.on_gradient:
         derive_ahead(part, module, frame.cache)
-    if part.builds and (is_block or is_lazy) and not in_backward():
-        return recomputing_weights(lambda: call_transformed(module.modules(), call, *arguments))
-    return (
-        call_transformed(module.modules(), call, *arguments)
-        if frame.starts_call
-        else call(*arguments)
-    )
+    is_sparing = part.builds and (is_block or is_lazy) and not in_backward()
+    return recomputing_weights(call) if is_sparing else call()
 
 
 def _with_recomputed_blocks(blocks: list[nn.Module], call: Callable[[], Any]) -> Any:
@@ -122,14 +113,11 @@ def _recompute(block: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
             seats += [each.seat(m, key) for m, each in site.lineage(reader) for key in each.stores]
 
     def run(function: Any, args: Any, kwargs: Any) -> Any:
-        frame = Frame()
-        try:
-            open_frame(frame, part, block, "forward")
+        def with_weights(frame: Frame) -> Any:
             frame.cache = dict(once)
             return function(*args, **kwargs)
-        finally:
-            frame.is_open = False
-            close_frame(frame, part.calls)
+
+        return in_frame(part, block, "forward", with_weights)
 
     return recomputed(seats + [(once, key) for key in once], run, function, args, kwargs)  # type: ignore[misc]
 

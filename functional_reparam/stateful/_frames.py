@@ -13,7 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,7 @@ from ._sites import Site
 
 # How many calls may wait for a backward pass that recomputes their random or stateful weights.
 WAITING = 64
+_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -95,7 +96,7 @@ class Call:
 
 
 class Frame:
-    """A running method of one module. `open_frame` fills it in."""
+    """A running method of one module. `_open` fills it in."""
 
     call: Call
     parent: "Frame | None"
@@ -191,8 +192,21 @@ def continues(calls: Calls, module: nn.Module) -> bool:
     return not is_sharded(module)
 
 
+def in_frame(
+    part: ModuleState, module: nn.Module, method: str, function: Callable[[Frame], _Result]
+) -> _Result:
+    """Run `function` as a method of a module, in a frame that ends with it."""
+    frame = Frame()
+    try:
+        _open(frame, part, module, method)
+        return function(frame)
+    finally:
+        frame.is_open = False
+        _close(frame, part.calls)
+
+
 @never_traced
-def open_frame(frame: Frame, part: ModuleState, module: nn.Module, method: str) -> None:
+def _open(frame: Frame, part: ModuleState, module: nn.Module, method: str) -> None:
     """Begin a method of a module: as a new call, a part of the running one, or a recomputation."""
     calls = part.calls
     warn_if_modified(calls)
@@ -217,7 +231,7 @@ def open_frame(frame: Frame, part: ModuleState, module: nn.Module, method: str) 
 
 
 @never_traced
-def close_frame(frame: Frame, calls: Calls) -> None:
+def _close(frame: Frame, calls: Calls) -> None:
     """Let go of a frame that is no longer open."""
     frame.cache = None
     if frame.starts_call:

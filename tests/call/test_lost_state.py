@@ -141,6 +141,12 @@ def growing_cache(self, x):
     return self.cache
 
 
+def first_mean(self, x):
+    if self.cached_mean is None:
+        self.cached_mean = x.mean()
+    return x - self.cached_mean
+
+
 def history(self, x):
     self.steps.append(x)
     return sum(self.steps)
@@ -153,11 +159,12 @@ def history(self, x):
         (first_batch, "held"),
         (after_a_reset, "held"),
         (growing_cache, "cache"),
+        (first_mean, "cached_mean"),
         (history, "steps"),
     ],
 )
 def test_state_in_an_attribute_draws_a_warning(forward, name):
-    module = layer(forward, held=False, step=carry, cache=X)
+    module = layer(forward, held=False, step=carry, cache=X, cached_mean=None)
     module.steps = []
     with pytest.warns(UserWarning, match=f"'{name}'.*as_module") as caught:
         fr.reparametrize(module, fr.init(module, {}), {})(X)
@@ -172,15 +179,8 @@ def record(self, x):
     return self.held
 
 
-def cached(self, x):
-    if self.cache is None:
-        self.cache = torch.arange(4)
-    return x + self.cache
-
-
-@pytest.mark.parametrize("forward", [record, cached])
-def test_a_record_or_a_cache_draws_none(forward):
-    module = layer(forward, cache=None)
+def test_a_record_draws_none():
+    module = layer(record)
     module.steps = []
     assert_close(fr.reparametrize(module, fr.init(module, {}), {})(X), module(X))
 

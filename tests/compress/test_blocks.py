@@ -147,10 +147,38 @@ def test_other_refusals():
     model.blocks[0] = Noting()
     with pytest.raises(ValueError, match="writes into an argument"):
         one_shot(model, *started(model, fr.Quantize(4)), x, blocks="*.*")
-    model = language_model("qwen")[0]
-    square = {"input_ids": torch.randint(32, (3, 3)), "attention_mask": torch.ones(3, 3).tril()}
-    with pytest.raises(ValueError, match="has padding"):
-        one_shot(model, *started(model, fr.Quantize(4)), [square], blocks="*.layers.*")
+
+
+class TimeFirst(Stack):
+    def forward(self, inputs_embeds, attention_mask):
+        return super().forward(inputs_embeds.transpose(0, 1))
+
+
+def padded_model(kind):
+    """A model, its blocks, and its arguments for some tokens."""
+    if kind == "time first":
+        table = torch.randn(32, 8, dtype=torch.float64)
+        return TimeFirst(), "blocks", lambda ids: {"inputs_embeds": table[ids]}
+    if kind == "t5":
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 2}
+        model = hf.T5EncoderModel(hf.T5Config(vocab_size=32, **sizes))
+        return model, "encoder.block", lambda ids: {"input_ids": ids}
+    return *language_model(kind)[:2], lambda ids: {"input_ids": ids}
+
+
+@pytest.mark.parametrize("kind", ["qwen", "t5", "time first"])
+def test_padding_is_followed_to_each_block_when_batch_equals_length(kind):
+    model, path, given = padded_model(kind)
+    start = started(model.double(), fr.Mask(), f"{path}.*.weight")
+    ids, lengths = torch.randint(32, (6, 6)), torch.tensor([6, 2, 5, 6, 3, 4])
+    mask = torch.arange(6) < lengths[:, None]
+    padded = [given(ids) | {"attention_mask": mask}]
+    alone = [
+        given(row[None, :length]) | {"attention_mask": torch.ones(1, length)}
+        for row, length in zip(ids, lengths, strict=True)
+    ]
+    found, expected = (one_shot(model, *start, b, 0.5, blocks=f"{path}.*") for b in (padded, alone))
+    assert_close(fr.derive(model, *found), fr.derive(model, *expected), atol=1e-5, rtol=1e-5)
 
 
 class Routed(nn.Module):

@@ -16,7 +16,6 @@ from ..chain import Chain
 from .acting import composed
 from .backward import PLAIN, autograd_scope, recomputed_in_backward
 from .readers import Absent, ReadLate, WriteCheck, dtype_of, temporary
-from .rows import Rows
 
 
 class Deferred:
@@ -33,12 +32,8 @@ class Deferred:
         ctx: Its context.
         start: The position of the first link that acts on the layer's input.
         x: That link's input, or None to derive it whenever it is needed.
-
-    Attributes:
-        rows: Set when each row of the batch has adapters of its own.
     """
 
-    rows: Rows | None = None
     _held: Callable[[], Tensor | None] | None = None
     _check: WriteCheck | None = None
     _may_hold, _has_acted = True, False
@@ -54,9 +49,7 @@ class Deferred:
 
     def with_inputs(self, given: Tensors, x: Any) -> "Deferred":
         """Return this weight, made of other such tensors."""
-        weight = Deferred(self.chain, given, self.ctx, self.start, x)
-        weight.rows = self.rows
-        return weight
+        return Deferred(self.chain, given, self.ctx, self.start, x)
 
     def apply(self, operation: Operation, input: Tensor, bias: Tensor | None) -> Tensor:
         """Return what the layer's operation gives with this weight."""
@@ -71,10 +64,11 @@ class Deferred:
 
     def _act(self, operation: Operation, input: Tensor, bias: Tensor | None) -> Tensor:
         x = Product(operation, self._derive(self.start) if self.x is None else self.x)
-        links = self.chain.links[self.start :]
-        if self.rows is None:
-            return composed(self.chain, links, x, self.given, self.ctx)(input, bias)
-        return self.rows.run(self.chain, links, x, self.given, self.ctx, input, bias)
+        return self.product(x)(input, bias)
+
+    def product(self, x: Product) -> Callable[[Tensor, Tensor | None], Tensor]:
+        """Return what the layer does when the links that have not run are given `x`."""
+        return composed(self.chain, self.chain.links[self.start :], x, self.given, self.ctx)
 
     def _derive(self, stop: int | None) -> Tensor:
         chain, read, ctx = self.chain, self.inputs()[0], self.ctx
@@ -82,8 +76,6 @@ class Deferred:
 
     def build(self) -> Tensor:
         """Return the weight, or raise if there is none."""
-        if self.rows is not None:
-            raise RuntimeError(self.rows.no_weight(self.chain))
         if self.x is None:
             return self._derive(None)
         x = Product(Operation(self.chain.layout), self.x)
@@ -93,9 +85,7 @@ class Deferred:
         """Return the weight for code that reads it, or an `Absent`."""
         for link in self.chain.links[self.start :]:
             if not link.transform.has_weight(self.ctx):
-                return self._absent(self.chain.no_weight(link.transform))
-        if self.rows is not None:
-            return self._absent(self.rows.no_weight(self.chain))
+                return self.absent(self.chain.no_weight(link.transform))
         if torch.compiler.is_compiling():
             return self.build()
         if (held := self._reuse()) is not None:
@@ -119,7 +109,8 @@ class Deferred:
             weight.title = repr(self.chain.name)
         return weight
 
-    def _absent(self, reason: str) -> Absent:
+    def absent(self, reason: str) -> Absent:
+        """Return a stand-in that has this weight's shape and dtype, and refuses all else."""
         tensors = [self.x] * isinstance(self.x, Tensor) + [self.given[k] for k in self.chain.reads]
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0])
         return Absent(self.chain.shape, like, reason)

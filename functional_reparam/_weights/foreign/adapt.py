@@ -23,7 +23,7 @@ from ..._base.torch_private import (
 from ..._modules.survey import Survey
 from ..._replica.replica import Replica
 from ..keys import key_of
-from .distributions import from_distributions
+from .distributions import DistributionTransform
 
 
 def as_transform(
@@ -64,20 +64,13 @@ def adapt(source: Any, blame: str) -> Transform:
     if isinstance(source, nn.Module):
         return ModuleTransform(source)
     if isinstance(source, (distributions.Transform, distributions.constraints.Constraint)):
-        return from_distributions(source)
+        return DistributionTransform(source)
     if callable(source):
         return FunctionTransform(source)
     raise TypeError(
         f"{blame} {describe(source)}, which is not a transform. Expected an fr.Transform, a "
         "function, a parametrize-style module, or a torch.distributions transform or constraint."
     )
-
-
-def as_stored(link: Transform, name: str, stored: Container[str], is_first: bool) -> Transform:
-    """Return a link of the tensor `name`, told which of its keys exist if it is a module."""
-    if not isinstance(link, ModuleTransform):
-        return link
-    return link.as_stored(lambda field: key_of(name, link, field) in stored, is_first)
 
 
 @dataclass(frozen=True)
@@ -108,14 +101,15 @@ class ModuleTransform(Transform):
     inputs: int | None = None
     filled: tuple[str, ...] = ()
 
-    def as_stored(self, is_stored: Callable[[str], bool], is_first: bool) -> Transform:
+    def as_stored(self, tensor: str, stored: Container[str], is_first: bool) -> Transform:
+        """Return this link of a tensor, told which of its keys exist."""
         count = 0
         if hasattr(self.module, "right_inverse"):
-            while is_first and is_stored(f"original{count}"):
+            while is_first and key_of(tensor, self, f"original{count}") in stored:
                 count += 1
             required = _required_arguments(self.module)
             count = max(count, required) if count or required > 1 else 0
-        filled = tuple([name for name in self._empty_buffers() if is_stored(name)])
+        filled = tuple([n for n in self._empty_buffers() if key_of(tensor, self, n) in stored])
         return ModuleTransform(
             self.module, count or None, filled, name=self.name, layout=self.layout, share=self.share
         )

@@ -27,11 +27,6 @@ _JOINED = (
 )
 
 
-def from_distributions(source: Any) -> Transform:
-    """Adapt a transform or a constraint."""
-    return DistributionTransform(source)
-
-
 @dataclass(frozen=True, eq=False)
 class DistributionTransform(Transform):
     """A `torch.distributions` transform, or the one that `transform_to` has for a constraint.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..._base.tensors import slack
+from ..._base.tensors import or_one, slack
 from ..._base.torch_private import any_in_batch, has_values
 
 # How far inside a projection lands, as a share of the values' size. On the boundary itself the
@@ -55,7 +55,7 @@ def projected(constraint: Any, y: Tensor, dtype: torch.dtype) -> Tensor:
         outside = values < -size * slack(dtype)
         if constraint is constraints.positive_definite:
             outside |= size == 0
-        raised = torch.where(outside, _MARGIN * _or_one(size) - values, 0)
+        raised = torch.where(outside, _MARGIN * or_one(size) - values, 0)
         return (y + y.mT) / 2 + (vectors * raised.unsqueeze(-2)) @ vectors.mT  # type: ignore[no-any-return]
     diagonal = y.diagonal(dim1=-2, dim2=-1)
     y = y.tril(-1) + torch.where(diagonal > 0, diagonal, _MARGIN * _size(y)).diag_embed()
@@ -121,11 +121,7 @@ def _into_simplex(y: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _size(y: Tensor) -> Tensor:
-    return _or_one(y.abs().mean())
-
-
-def _or_one(size: Tensor) -> Tensor:
-    return torch.where(size > 0, size, 1)
+    return or_one(y.abs().mean())
 
 
 def _tiny(dtype: torch.dtype) -> float:

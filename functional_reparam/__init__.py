@@ -46,7 +46,7 @@ from .transforms import (
     WeightNorm,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "IA3",

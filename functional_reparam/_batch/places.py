@@ -9,7 +9,7 @@ from torch import Tensor
 from .._base import torch_private as private
 from .._base.tensors import tensors_in
 from .labels import MIXED, OWN, REAL, SHARED, UNKNOWN, reduce
-from .rules import Step, is_contraction, is_entrywise
+from .rules import Step, is_contraction, is_entrywise, is_even
 from .tracer import Tracer
 
 
@@ -80,7 +80,7 @@ class RowTracer(Tracer):
         super().__init__()
         self.count, self.places, self.is_routed = count, places, False
         self._repeated: str | None = None
-        self._has_mixed = False
+        self._has_mixed = self._has_rivals = False
 
     def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """Return what a function gives, or raise if it refutes a place."""
@@ -112,6 +112,7 @@ class RowTracer(Tracer):
                 f"argument: their shapes are {[tuple(each.shape) for each in tensors]}. Put the "
                 "batch first, or map a call for one row over the members with fr.func.vmap."
             )
+        self._has_rivals = len(batch) > 1  # One of them may have that size by accident.
         copies, owners = {}, dict[int, Tensor]()
         for tensor in batch:  # Rows that share memory cannot have labels of their own.
             is_second = owners.setdefault(private.memory_of(tensor), tensor) is not tensor
@@ -209,6 +210,8 @@ class RowTracer(Tracer):
         routes, was_routed = any(map(self.shadow, step.indices)), any(n.is_routed for n in notes)
         if names and step.indices and step.has_clashed:
             raise refusal(names[-1], "what it gives for one row ends up in another")
+        if self._has_rivals and (step.name == "cat" or step.has_clashed):
+            self._refuse_crossed(step, notes)
         # Other data may clash here, unless the rows choose by their own results, as beams do.
         is_own_choice = step.name == "index_select" and notes[1].name
         if names and routes and step.has_met and not (was_routed or is_own_choice):
@@ -218,6 +221,25 @@ class RowTracer(Tracer):
         guess = next((note for note in notes if note.is_guess), None)
         note = _Note("".join(names[-1:])) if guess is None else self._try(guess, step, label)
         return note._replace(is_routed=(routes or was_routed) and not self._is_anchored(step))
+
+    def _refuse_crossed(self, step: Step, notes: list[_Note]) -> None:
+        """Refuse a layer's rows that lie along a dimension of another tensor's samples.
+
+        Where all pairs of rows are compared, each side is only broadcast along the other's rows.
+        """
+        if not (step.name == "cat" or is_entrywise(step.func)) or not any(n.name for n in notes):
+            return
+        dims = [_dims_of_rows(step.label(tensor)) for tensor in step.tensors]
+        for note, own in zip(notes, dims, strict=True):
+            for other, its in zip(step.tensors, dims, strict=True):
+                crossed = [d for d in own if -d <= other.ndim and other.shape[d] > 1]
+                if note.name and its and not own & its and any(map(other.stride, crossed)):
+                    raise refusal(
+                        note.name,
+                        f"it reads an argument whose first size is {self.count}, but that does not "
+                        "line up with the batch of another. If all rows share it, expand it to "
+                        "the batch",
+                    )
 
     def _is_anchored(self, step: Step) -> bool:
         """Whether an argument with the rows in a fixed order decides that of the result."""
@@ -259,6 +281,13 @@ class RowTracer(Tracer):
                 "the module mixes the entries of its arguments' first dimension, so that is not "
                 "the batch",
             )
+
+
+def _dims_of_rows(label: Tensor) -> set[int]:
+    """The dimensions, from the end, along which samples follow one another, unless they mix."""
+    if (label == MIXED).any():
+        return set()
+    return {dim for dim in range(-label.ndim, 0) if not is_even(label, [dim])}
 
 
 _NOT_ADDED = (

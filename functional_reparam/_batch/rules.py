@@ -122,7 +122,7 @@ def _pick(step: Step) -> Tensor:
         step.merge(picked, by_index)
         deciding = [[dim] for dim in dims] if len(dims) == len(indices) else [dims] * len(indices)
         pairs = zip(indices, deciding, strict=True)
-        step.indices = tuple(index for index, along in pairs if not _is_even(label, along))
+        step.indices = tuple(index for index, along in pairs if not is_even(label, along))
     return torch.where(picked >= LEFT, picked, torch.maximum(picked, by_index))
 
 
@@ -154,7 +154,7 @@ def _put(step: Step) -> Tensor:
         moved = empty.flatten().scatter_reduce(*spread, "amax")
         moved, least = moved.view(old.shape), moved.scatter_reduce(*spread, "amin").view(old.shape)
     moved = moved.masked_fill(clash(moved, least), UNKNOWN)
-    is_within = step.name.startswith("scatter") and _is_even(moved, [given["dim"]])
+    is_within = step.name.startswith("scatter") and is_even(moved, [given["dim"]])
     if (moved >= LEFT).any() and not is_within:
         step.indices = tuple(indices)
     if any(index.dtype == torch.bool for index in indices):  # A row asks for values, as of images.
@@ -165,7 +165,7 @@ def _put(step: Step) -> Tensor:
     return torch.where((moved >= HINT) | (moved == UNKNOWN), moved, torch.maximum(old, moved))
 
 
-def _is_even(label: Tensor, dims: list[int]) -> bool:
+def is_even(label: Tensor, dims: list[int]) -> bool:
     """Whether no two samples lie along these dimensions."""
     return not (reduce(label, dims, MIXED) == MIXED).any()
 

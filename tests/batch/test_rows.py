@@ -287,6 +287,32 @@ def test_arguments_without_the_batch_in_front():
         fr.reparametrize(model, stacked(model, LORA), LORA, rows=ROWS)(torch.ones(8, N, N))
 
 
+JOINS = {
+    "added": lambda x, p: x + p,
+    "to the channels": lambda x, p: torch.cat([x, p.expand_as(x)], -1),
+    "as a prefix": lambda x, p: torch.cat([p.expand_as(x), x], 1),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_a_shared_argument_that_is_as_long_as_the_batch(join):
+    model = Around(lambda m, x, positions: JOINS[join](x, m.layer(positions)), nn.Embedding(N, N))
+    x, positions, originals = torch.randn(N, N, N), torch.arange(N), stacked(model, LORA)
+    net = fr.reparametrize(model, originals, LORA, rows=ROWS)
+    with pytest.raises(RuntimeError, match=r"'layer\.weight'.*expand it to the batch"):
+        net(x, positions)
+    expected = loop(model, originals, LORA, x, positions.expand(N, N))
+    assert_close(net(x, positions.expand(N, N)), expected)
+
+
+def test_all_pairs_of_two_arguments_may_be_compared():
+    model = Around(lambda m, a, b: m.layer(a)[:, None] - m.layer(b))
+    a, b, originals = torch.randn(N, N), torch.randn(N, N), stacked(model, LORA)
+    plain = Around(lambda m, x: m.layer(x), model.layer)
+    expected = loop(plain, originals, LORA, a)[:, None] - loop(plain, originals, LORA, b)
+    assert_close(fr.reparametrize(model, originals, LORA, rows=ROWS)(a, b), expected)
+
+
 def test_a_whole_head_a_norm_and_tokens_for_each_row():
     model = hf.BertForSequenceClassification(hf.BertConfig(**SIZES))
     transforms = dict.fromkeys(fr.select(model, ["classifier.*", "*LayerNorm.*"]), fr.Shift())

@@ -130,11 +130,6 @@ def legacy_hook_target(hook: object) -> str | None:
     return None
 
 
-def has_global_hooks() -> bool:
-    """Whether a hook is registered for all modules."""
-    return bool(nn.modules.module._has_any_global_hook())
-
-
 def parametrize_is_caching() -> bool:
     """Whether `parametrize.cached()` is on. Its cache is keyed by the original module."""
     return bool(parametrize._cache_enabled)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from .._base.torch_private import pytree
 from ._members import Members, path_of
 from ._recompute import require_callable
 from ._vmap import MappedCall
+
+_Tree = TypeVar("_Tree")
 
 
 def sum_grad(
@@ -66,7 +68,7 @@ def sum_grad(
             return _scalar(f(spec.unflatten(leaves), *member, **kwargs))
 
         def with_gradient(leaves: Sequence[Tensor], *member: Any) -> Any:
-            gradient, found = _gradient_and_value(lambda leaves: value(leaves, *member), leaves)
+            gradient, found = gradient_and_value(lambda leaves: value(leaves, *member), leaves)
             return list(gradient), found
 
         call = MappedCall(value if max_norm is None else with_gradient, {}, 0, randomness)
@@ -122,15 +124,13 @@ def _gradient(
         def values(leaves: Sequence[Tensor]) -> Tensor:
             return call.results(chunk.after(list(leaves))).output()  # type: ignore[no-any-return]
 
-        gradient, found = _gradient_and_value(values, leaves)
+        gradient, found = gradient_and_value(values, leaves)
         return list(map(widen, gradient)), found
     each, found = call.results(chunk.after(leaves)).output()
     return _clipped_sum(each, max_norm), found
 
 
-def _gradient_and_value(
-    f: Callable[[Sequence[Tensor]], Tensor], leaves: Sequence[Tensor]
-) -> tuple[Sequence[Tensor], Tensor]:
+def gradient_and_value(f: Callable[[_Tree], Tensor], leaves: _Tree) -> tuple[_Tree, Tensor]:
     """The gradient of the sum of `f`. `torch.func.grad` would build a graph of its backward too."""
     value, pull = torch.func.vjp(f, leaves)[:2]
     with torch.no_grad():

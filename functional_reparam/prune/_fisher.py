@@ -1,7 +1,7 @@
 """Scores from the squares of per-sample gradients."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import optree
@@ -17,6 +17,7 @@ from .._base.protocol import Tensors
 from .._base.tensors import widen
 from .._calibration.batches import each
 from ..func import vmap
+from ..func._sum_grad import gradient_and_value
 from ._calibration import derived_weights, unrounded
 from ._scores import Loss, loss_of_weights
 from ._targets import Targets, anywhere
@@ -70,7 +71,10 @@ def fisher_scores(
     objective = loss_of_weights(targets, weights, loss, training)
     chosen = {target.chain.name: weights[target.chain.name] for target in targets.chosen}
     sizes = {target.chain.name: widen(unrounded(target, weights)) for target in targets.chosen}
-    gradients = vmap(lambda sample: _gradient(objective, chosen, sample), randomness="different")
+    gradients = vmap(
+        lambda sample: gradient_and_value(lambda weights: objective(weights, sample), chosen)[0],
+        randomness="different",
+    )
 
     totals, count = {name: torch.zeros_like(size.real) for name, size in sizes.items()}, 0
     with torch.no_grad():
@@ -85,14 +89,6 @@ def fisher_scores(
     scores = {target.name: totals.pop(target.chain.name) / count for target in targets.chosen}
     _report_zeros(scores)
     return scores
-
-
-def _gradient(
-    objective: Callable[[Tensors, Any], Tensor], weights: Tensors, sample: Any
-) -> Tensors:
-    """Return one sample's gradient. `torch.func.grad` would keep a graph of its backward too."""
-    value, pull = torch.func.vjp(lambda weights: objective(weights, sample), weights)[:2]
-    return pull(torch.ones_like(value), retain_graph=False)[0]  # type: ignore[no-any-return]
 
 
 def _chunks(batch: Any, size: int) -> Iterator[tuple[int, Any]]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..._base.draws import undoing_draws
 from ..._base.errors import describe, listing
 from .analysis import Analysis
 from .comparing import distance, outputs_of
@@ -72,7 +73,7 @@ def _loading_problem(small: Any, expected: list[torch.Tensor], analysis: Analysi
     """Say what goes wrong when transformers builds the model anew and loads its weights."""
     state = small.state_dict()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with undoing_draws():
             with torch.device("meta"):
                 empty = type(small)(copy.deepcopy(small.config)).state_dict()
             if names := [k for k in empty if k not in state or state[k].shape != empty[k].shape]:

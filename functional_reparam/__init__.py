@@ -4,7 +4,6 @@ from . import _pickles, compress, func, interop, prune, testing
 from ._base.layout import Layout
 from ._base.protocol import Context, Field, Traits, Transform
 from ._base.tree import apply, clone, to
-from ._call.reparametrize import reparametrize
 from ._modules.select import select
 from ._originals.assign import assign
 from ._originals.derive import derive
@@ -15,6 +14,7 @@ from ._originals.penalties import penalties
 from ._originals.ravel import ravel
 from ._originals.recenter import recenter
 from ._originals.summary import summary
+from ._reparametrize import reparametrize
 from ._weights.foreign.adapt import as_transform
 from .checkpoint import load, save, transforms_from_json, transforms_to_json
 from .stateful import as_module

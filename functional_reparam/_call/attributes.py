@@ -14,8 +14,8 @@ from .._base.code import cached_by_class
 from .._base.errors import call_it, listing
 from .._base.torch_private import BOOKKEEPING, BUFFERS, NON_PERSISTENT
 from .._modules.layers import is_stock
+from .._modules.replica.bytecode import methods_named, plain_function, steps_of
 from .._modules.survey import Survey
-from .._replica.bytecode import methods_named, plain_function, steps_of
 
 _ONLY_ADDS = ("append", "extend", "update", "clear")
 _ABSENT = object()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from .._base.torch_private import unseen
-from .._batch.memory import signature
+from .._samples.rows.memory import signature
 
 
 @dataclass(frozen=True)

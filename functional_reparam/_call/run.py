@@ -8,8 +8,8 @@ from torch import nn
 from torch.func import functional_call
 
 from .._base.protocol import Tensors
-from .._batch.rows import MixedBatch
-from .._replica.replica import Replica
+from .._modules.replica.replica import Replica
+from .._samples.rows.batch import MixedBatch
 from .._weights.plan import Plan
 from .guards import Guard
 from .options import Options

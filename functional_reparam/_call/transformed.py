@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils import checkpoint
 
 from .._base import torch_private as private
-from .._kernels.mode import PlainNorms, with_stand_ins
-from .._kernels.recurrent import with_plain_sizes
 from .._modules.layers import is_stock
+from ..func._stand_ins.mode import PlainNorms, with_stand_ins
+from ..func._stand_ins.recurrent import with_plain_sizes
 
 _Result = TypeVar("_Result")
 # torch's layers that run an operator which has a stand-in.

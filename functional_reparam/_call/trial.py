@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from .._base import torch_private as private
 from .._base.tensors import tensors_in
 from .._base.writes import written_by
-from .._kernels.mode import in_mode
 from .._modules.layers import is_stock
 from .._modules.survey import Survey
+from ..func._stand_ins.mode import in_mode
 from .state import CallState
 from .writes import seen_writes
 

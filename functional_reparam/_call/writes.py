@@ -18,8 +18,8 @@ from .._base import torch_private as private
 from .._base.code import cached_by_class
 from .._base.torch_private import CHILDREN, PARAMETERS
 from .._modules.layers import is_stock
+from .._modules.replica.bytecode import Reading, methods_named, reached, reading_of
 from .._modules.survey import Survey
-from .._replica.bytecode import Reading, methods_named, reached, reading_of
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 _FUNCTIONS = frozenset({FunctionType, MethodType, functools.partial})

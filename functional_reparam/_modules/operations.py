@@ -11,7 +11,7 @@ from .._base.code import cached_by_class
 from .._base.layout import IN_OUT, LOOKUP, OUT_IN
 from .._base.product import Operation, Product, promoted
 from .._base.rows import from_rows
-from .._kernels.embeddings import without_gradient
+from ..func._stand_ins.embeddings import without_gradient
 from .layers import CONVOLUTIONS, is_conv1d, layout_of
 
 LINEAR = (Operation(OUT_IN), Operation(IN_OUT))

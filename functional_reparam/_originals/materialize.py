@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from .._base.dicts import Originals, Transforms
 from .._base.tensors import fresh, leaf_like, require_plain
+from .._modules.replica.replica import copy_module
 from .._modules.survey import Survey
 from .._modules.unsupported import refuse_unsupported
-from .._replica.replica import copy_module
 from .._weights.derive import derive_all
 from .._weights.plan import bind
 

@@ -20,8 +20,8 @@ from .._base import torch_private as private
 from .._base.dicts import Transforms
 from .._base.protocol import Tensors
 from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS
+from .._modules.replica.references import ATOMS
 from .._modules.survey import Slot, holder
-from .._replica.references import ATOMS
 from .checking import plainly_fit
 from .plan import Plan
 from .stacking import find_stacks

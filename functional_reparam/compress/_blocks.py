@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from .._base.errors import listing
 from .._base.globs import Patterns, as_patterns
 from .._base.protocol import Tensors
-from .._calibration.batches import network_on
 from .._call.remat import named_blocks
 from .._originals.materialize import skeleton
+from .._samples.calibration.batches import network_on
 from .._weights.chain import Chain
 from .._weights.plan import Plan
 from ._idle import measure_with_idle

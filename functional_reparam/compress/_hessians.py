@@ -16,12 +16,12 @@ from .._base.layout import member_of
 from .._base.protocol import Tensors
 from .._base.rows import known_layout, rows_shape
 from .._base.tensors import refuse_sharded, widen
-from .._calibration.batches import each, network_on, told_apart
-from .._calibration.watching import Product, Use, Watcher
-from .._kernels.products import by_expert
+from .._samples.calibration.batches import each, network_on, told_apart
+from .._samples.calibration.watching import Product, Use, Watcher
 from .._weights.chain import Chain
 from .._weights.derive import derive_all
 from .._weights.plan import Plan, bind
+from ..func._stand_ins.products import by_expert
 
 _MATRIX_PRODUCTS = ("matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "mv", "addmv")
 

@@ -13,8 +13,8 @@ from .._base.errors import describe
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.rows import require_runs
-from .._calibration.batches import each
 from .._originals.changes import Changes
+from .._samples.calibration.batches import each
 from .._weights.chain import Chain
 from .._weights.plan import Plan, as_links
 from ..prune import NofM

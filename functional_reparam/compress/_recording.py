@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._base.errors import describe
 from .._base.tensors import differs
-from .._batch.padding import Labelled, Padding
+from .._samples.calibration.padding import Labelled, Padding
 
 _CONSTANTS = (Tensor, bool, int, float, str, torch.dtype, torch.device)
 _trees: Any = optree

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from .._base import torch_private as private
 from .._base.tensors import is_inexact, tensors_in
-from .._kernels.mode import in_mode
 from ._observing import Run
 from ._recompute import Dims, Flat, Replayed, closure_error, require_callable
+from ._stand_ins.mode import in_mode
 
 _NO_FORWARD_MODE = (
     "A backward in the function under fr.func.eager cannot itself be differentiated, so there is "

@@ -11,7 +11,7 @@ from .._base import torch_private as private
 from .._base.draws import Draws
 from .._base.tensors import is_inexact, surely_differ, tensors_in
 from .._base.writes import GET_DATA, SET_DATA, is_in_place, may_write, written_by
-from .._kernels.mode import REPLACEMENTS, StandIns, in_mode
+from ._stand_ins.mode import REPLACEMENTS, StandIns, in_mode
 
 _Result = TypeVar("_Result")
 # These hand a tensor's values to Python.

@@ -15,7 +15,7 @@ from .._base.errors import describe, listing
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import widen
-from .._calibration.batches import each
+from .._samples.calibration.batches import each
 from ..func import vmap
 from ..func._sum_grad import gradient_and_value
 from ._calibration import derived_weights, unrounded

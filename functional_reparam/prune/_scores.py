@@ -13,7 +13,7 @@ from .._base.errors import describe, listing, require_generator
 from .._base.globs import Patterns
 from .._base.protocol import Context, Tensors
 from .._base.tensors import widen
-from .._calibration.batches import each, network_on
+from .._samples.calibration.batches import each, network_on
 from ._calibration import derived_weights, unrounded, with_readers
 from ._targets import Targets
 

@@ -18,8 +18,8 @@ from .._base.errors import listing
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import squared
-from .._calibration.batches import each, network_on, told_apart
-from .._calibration.watching import Product, Use, Watcher
+from .._samples.calibration.batches import each, network_on, told_apart
+from .._samples.calibration.watching import Product, Use, Watcher
 from ._calibration import derived_weights, unrounded
 from ._targets import Target, Targets, anywhere
 

@@ -13,10 +13,10 @@ from .._base.tensors import is_inexact
 from .._base.torch_private import BUFFERS, NON_PERSISTENT, PARAMETERS, is_compile_wrapper
 from .._call.writes import find_writes
 from .._modules.layers import statistics_of
+from .._modules.replica.references import References
+from .._modules.replica.replica import Replica
 from .._modules.survey import holder
 from .._modules.unsupported import PART
-from .._replica.references import References
-from .._replica.replica import Replica
 from .._weights.chain import Chain
 from .._weights.derive import Weight, weights_of
 from .._weights.plan import Plan, bind

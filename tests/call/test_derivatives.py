@@ -1,4 +1,4 @@
-"""A sample of `python -m tests.sweep`: the compositions in which torch's own kernels err."""
+"""A sample of `python -m tests.measure.derivatives`: the compositions in which torch's own kernels err."""
 
 import pytest
 import torch
@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import functional_reparam as fr
 from tests.compress.helpers import SMALL
+from tests.measure.derivatives.layers import LAYERS
+from tests.measure.derivatives.subject import TOLERANCE, Subject
 from tests.oracle import Pruned
-from tests.sweep.layers import LAYERS
-from tests.sweep.subject import TOLERANCE, Subject
 
 COMPOSITIONS = ["backward vmap:inputs grad", "jvp grad", "jvp jvp", "backward grad", "grad jvp"]
 WORDS = ("Norm1d", "LayerNorm", "_norm", "sdpa(mask)", "EncoderLayer", "Hardsigmoid", "GLU")

@@ -18,9 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 import functional_reparam as fr
 from functional_reparam._base import torch_private as private
-from tests.architectures import catalogue
 from tests.call import writers
-from tests.call.test_faults import interrupted
+from tests.call.helpers import interrupted
+from tests.measure.architectures import catalogue
 from tests.oracle import Pruned, mlp
 
 X = torch.linspace(-1, 1, 8).view(2, 4)

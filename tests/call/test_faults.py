@@ -13,6 +13,7 @@ from torch.func import vmap
 from torch.testing import assert_close
 
 import functional_reparam as fr
+from tests.call.helpers import interrupted
 from tests.oracle import Pruned, mlp, score, snapshot
 
 
@@ -44,26 +45,6 @@ def global_state():
         torch.backends.mha.get_fastpath_enabled(),
         torch.overrides.has_torch_function((torch.ones(1),)),
     )
-
-
-def interrupted(call, at):
-    """Raise KeyboardInterrupt before the `at`-th line that `call` runs. False if it ran fewer."""
-    lines = itertools.count()
-
-    def trace(frame, event, argument):
-        if event == "line" and next(lines) == at:
-            raise KeyboardInterrupt
-        return trace
-
-    previous = sys.gettrace()
-    try:
-        sys.settrace(trace)
-        call()
-    except KeyboardInterrupt:
-        pass
-    finally:
-        sys.settrace(previous)
-    return next(lines) > at
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

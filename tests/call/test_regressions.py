@@ -13,6 +13,7 @@ from torch.nn.utils import prune as torch_prune
 from torch.testing import assert_close
 
 import functional_reparam as fr
+from tests.call.helpers import Containers
 from tests.oracle import Pruned, mlp, score, snapshot
 
 COPIERS = pytest.mark.parametrize(
@@ -131,17 +132,6 @@ class TestInPlaceChangesAreVisible:
         fr.apply(lambda tensor: tensor.mul_(2), case.params)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
-
-
-class Containers(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.listed = nn.ParameterList([torch.randn(3, 3), torch.randn(3)])
-        self.keyed = nn.ParameterDict({"scale": torch.randn(3, 3)})
-        self.again = self.listed[0]
-
-    def forward(self, x):
-        return x @ self.listed[0] @ self.keyed["scale"] @ self.again + self.listed[1]
 
 
 class TestMoves:

@@ -11,7 +11,7 @@ from torch.func import functional_call, grad, jvp
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.architectures import catalogue
+from tests.measure.architectures import catalogue
 from tests.oracle import Pruned, snapshot
 from tests.stateful.models import start
 

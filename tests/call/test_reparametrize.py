@@ -7,7 +7,7 @@ from torch.func import grad, vmap
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.call.test_regressions import Containers
+from tests.call.helpers import Containers, encoder, renormed, shared
 from tests.oracle import Pruned, mlp, score
 
 
@@ -90,13 +90,6 @@ def test_the_modules_own_parameters_may_be_the_originals():
     assert model.body[2].bias.grad.tolist() == [1, 1, 1]
 
 
-def shared():
-    layer = nn.Linear(4, 4)
-    model = nn.Sequential(layer, nn.Tanh(), layer, nn.Linear(4, 4))
-    model[3].weight = layer.weight
-    return model
-
-
 class OddBuffers(nn.Module):
     def __init__(self):
         super().__init__()
@@ -153,11 +146,6 @@ def test_inference_mode():
     assert_close(updates["1.running_mean"], case.plain[1].running_mean)
 
 
-def encoder():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
-    return nn.TransformerEncoder(layer, 2)
-
-
 @pytest.mark.parametrize("options", [{}, {"kdim": 4, "vdim": 4, "add_bias_kv": True}])
 def test_attention_reads_its_weights_directly(options):
     memory = torch.randn(5, 2, options.get("kdim", 8))
@@ -186,12 +174,6 @@ def test_an_encoder_in_eval_mode_keeps_its_gradients_under_vmap():
         zip(case.params, torch.autograd.grad(loss, list(case.params.values())), strict=True)
     )
     assert_close(found, case.plain_gradients(score(case.plain(xs[:, 0]))))
-
-
-def renormed():
-    model = nn.Sequential(nn.Embedding(6, 4, max_norm=1.0), nn.Linear(4, 6, bias=False))
-    model[1].weight = model[0].weight
-    return model
 
 
 @pytest.mark.parametrize("names", [[], ["0.weight"]])

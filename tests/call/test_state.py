@@ -2,47 +2,11 @@ import pytest
 import torch
 from torch import nn
 from torch.func import grad, jvp, vmap
-from torch.nn import functional
 from torch.testing import assert_close
 
 import functional_reparam as fr
+from tests.call.helpers import NORMS, STATEFUL, WAYS_OUT, Custom, after_convolution, state_of
 from tests.oracle import Pruned, score
-
-WAYS_OUT = "return_updates=True.*eval"
-
-
-class Custom(nn.Module):
-    def __init__(self, write):
-        super().__init__()
-        self.write = write
-        self.register_buffer("mean", torch.zeros(4))
-        self.register_buffer("var", torch.ones(4))
-
-    def forward(self, x):
-        self.write(self, x.detach())
-        return x
-
-
-NORMS = {
-    "batch": lambda: nn.BatchNorm1d(4),
-    "cumulative": lambda: nn.BatchNorm1d(4, momentum=None),
-    "instance": lambda: nn.InstanceNorm1d(4, track_running_stats=True),
-}
-STATEFUL = NORMS | {
-    "functional": lambda: Custom(
-        lambda m, x: functional.batch_norm(x, m.mean, m.var, training=True)
-    ),
-    "data": lambda: Custom(lambda m, x: m.mean.data.add_(x.mean())),
-    "rebound": lambda: Custom(lambda m, x: setattr(m, "mean", m.mean + x.mean())),
-}
-
-
-def after_convolution(make):
-    return Pruned(lambda: nn.Sequential(nn.Conv1d(2, 4, 1), make()))
-
-
-def state_of(case):
-    return dict(case.plain.named_buffers())
 
 
 @pytest.mark.parametrize("kind", STATEFUL)

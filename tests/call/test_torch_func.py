@@ -8,8 +8,16 @@ from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.call.test_reparametrize import encoder, renormed, shared
-from tests.call.test_state import STATEFUL, WAYS_OUT, Custom, after_convolution, state_of
+from tests.call.helpers import (
+    STATEFUL,
+    WAYS_OUT,
+    Custom,
+    after_convolution,
+    encoder,
+    renormed,
+    shared,
+    state_of,
+)
 from tests.oracle import Pruned, mlp, score, snapshot
 
 

@@ -7,8 +7,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.benchmarks.harness import Side, peak_bytes
 from tests.compress.helpers import SMALL
+from tests.measure.benchmarks.harness import Side, peak_bytes
 
 
 def one_shot(model, originals, transforms, batches, *more, **options):

@@ -18,5 +18,5 @@ rows = [
     "by row",
     "MAML",
 ]
-benchmark = ["tests.benchmarks", "--device", "cuda", "--seconds", "2", *rows]
+benchmark = ["tests.measure.benchmarks", "--device", "cuda", "--seconds", "2", *rows]
 sys.exit(max(subprocess.call([sys.executable, "-m", *command]) for command in (tests, benchmark)))

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.benchmarks.workloads import resnet20
 from tests.compress.helpers import SMALL
+from tests.measure.benchmarks.workloads import resnet20
 from tests.prune.architectures import DenseNet, pixels, shaken
 
 CUDA = pytest.param(

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import functional_reparam as fr
 from tests.device.backend import DEVICE, Module, waits
 from tests.func.helpers import looped
-from tests.weights.test_sharing import CASES as SHARING
+from tests.weights.helpers import CASES as SHARING
 
 assert_close = functools.partial(torch.testing.assert_close, atol=1e-6, rtol=1e-6)
 BOTH = ["0.weight", "2.weight"]

@@ -1,9 +1,11 @@
 """A Python loop as the oracle, and every nesting of derivatives around a function."""
 
 import torch
+from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.sweep import compositions
+from tests.measure.derivatives import compositions
+from tests.measure.derivatives.compositions import compositions
 
 
 def looped(f, *batch):
@@ -43,3 +45,46 @@ def wrong_compositions(f, plain, point, chosen=None):
             if not error < 2e-5 * max(1, expected[steps].abs()):
                 wrong[composition] = error
     return wrong
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return torch.from_numpy(x.detach().numpy() ** 3)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * ctx.saved_tensors[0] ** 2 * gradient
+
+
+SIGNS = torch.tensor([1.0, -1.0, 1.0, -1.0, 1.0])
+
+
+def branching(x):
+    return x.sin() if x.sum() > 0 else x.square()
+
+
+def adds_in_place(x):
+    total = torch.arange(3, dtype=x.dtype)
+    total += x
+    return total
+
+
+READS = {
+    "if": branching,
+    "truth of a number": lambda x: x if x[0].relu() else -x,
+    "item": lambda x: x * (x[0] > 0).item(),
+    "int": lambda x: x * int(x[0].sign()),
+    "tolist": lambda x: x * sum(x.sign().tolist()),
+    "boolean index": lambda x: x[x.sign() * SIGNS[:3] > 0].sum(),
+    "boolean index of integers": lambda x: x.long()[x.sign() * SIGNS[:3] > 0].sum(),
+    "boolean write": lambda x: x.clone().index_put_((x > 0,), (x[x > 0] + 1)),
+    "slice": lambda x: x[: (x[0] > 0) + 1].sum(),
+    "arange": lambda x: x * torch.arange((x[0] > 0) + 2).sum(),
+    "nonzero": lambda x: x * len((x > 0).nonzero()),
+    "where": lambda x: x[torch.where(x > 0)[0]].sum(),
+    "one_hot": lambda x: x * F.one_hot((x > 0).long()).sum(),
+    "repeat_interleave": lambda x: x.repeat_interleave((x > 0).long() + 1).sum(),
+    "equal": lambda x: x * torch.equal(x > 0, SIGNS[::2] > 0),
+}

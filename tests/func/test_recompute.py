@@ -14,23 +14,12 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import functional_reparam as fr
-from tests.func.helpers import a_point, counted, looped, wrong_compositions
-from tests.sweep.compositions import compositions
+from tests.func.helpers import Cube, a_point, counted, looped, wrong_compositions
+from tests.measure.derivatives.compositions import compositions
 
 remat, eager, vmap = fr.func.remat, fr.func.eager, fr.func.vmap
 BOTH = pytest.mark.parametrize("wrap", [remat, eager], ids=["remat", "eager"])
 pytestmark = pytest.mark.filterwarnings("error:fr.func.vmap ran as a loop")
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return torch.from_numpy(x.detach().numpy() ** 3)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * ctx.saved_tensors[0] ** 2 * gradient
 
 
 class Once(Cube):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import functional_reparam as fr
 from tests.func.helpers import looped
-from tests.sweep.layers import Calls
+from tests.measure.derivatives.layers import Calls
 
 vmap = fr.func.vmap
 pytestmark = pytest.mark.filterwarnings("error:fr.func.vmap ran as a loop")

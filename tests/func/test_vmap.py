@@ -13,22 +13,20 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.func.helpers import a_point, counted, looped, wrong_compositions
-from tests.sweep import compositions
+from tests.func.helpers import (
+    READS,
+    SIGNS,
+    a_point,
+    adds_in_place,
+    branching,
+    counted,
+    looped,
+    wrong_compositions,
+)
+from tests.measure.derivatives import compositions
 
 vmap = fr.func.vmap
-SIGNS = torch.tensor([1.0, -1.0, 1.0, -1.0, 1.0])
 ROWS = SIGNS[:, None] * torch.arange(1.0, 16).view(5, 3)
-
-
-def branching(x):
-    return x.sin() if x.sum() > 0 else x.square()
-
-
-def adds_in_place(x):
-    total = torch.arange(3, dtype=x.dtype)
-    total += x
-    return total
 
 
 @given(
@@ -79,25 +77,6 @@ def test_an_empty_batch_and_outputs_that_are_not_mapped():
     assert found[1] == "name"
     with pytest.raises(ValueError, match=r"output\[1\] is None, but it differs"):
         vmap(lambda x: (x, bool(x[0] > 0)), out_dims=(0, None))(ROWS)
-
-
-READS = {
-    "if": branching,
-    "truth of a number": lambda x: x if x[0].relu() else -x,
-    "item": lambda x: x * (x[0] > 0).item(),
-    "int": lambda x: x * int(x[0].sign()),
-    "tolist": lambda x: x * sum(x.sign().tolist()),
-    "boolean index": lambda x: x[x.sign() * SIGNS[:3] > 0].sum(),
-    "boolean index of integers": lambda x: x.long()[x.sign() * SIGNS[:3] > 0].sum(),
-    "boolean write": lambda x: x.clone().index_put_((x > 0,), (x[x > 0] + 1)),
-    "slice": lambda x: x[: (x[0] > 0) + 1].sum(),
-    "arange": lambda x: x * torch.arange((x[0] > 0) + 2).sum(),
-    "nonzero": lambda x: x * len((x > 0).nonzero()),
-    "where": lambda x: x[torch.where(x > 0)[0]].sum(),
-    "one_hot": lambda x: x * F.one_hot((x > 0).long()).sum(),
-    "repeat_interleave": lambda x: x.repeat_interleave((x > 0).long() + 1).sum(),
-    "equal": lambda x: x * torch.equal(x > 0, SIGNS[::2] > 0),
-}
 
 
 @pytest.mark.parametrize("name", READS)

@@ -10,11 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import functional_reparam as fr
 from tests.compress.helpers import SMALL
-from tests.func.helpers import looped
-from tests.func.test_recompute import Cube
-from tests.func.test_vmap import READS, adds_in_place
+from tests.func.helpers import READS, Cube, adds_in_place, looped
+from tests.measure.derivatives.layers import Around
 from tests.oracle import Pruned
-from tests.sweep.layers import Around
 
 
 def rounds_data(x):

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import functional_reparam as fr
 from tests.oracle import Pruned, mlp, score
-from tests.originals.test_init import Shift
+from tests.originals.helpers import Shift
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 

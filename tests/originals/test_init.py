@@ -7,19 +7,7 @@ from torch.testing import assert_close
 
 import functional_reparam as fr
 from tests.oracle import mlp, score, snapshot
-
-
-class Shift(fr.Transform):
-    """An adapter: its own tensor trains even over a frozen weight."""
-
-    def fields(self, ctx):
-        return {"shift": fr.Field(ctx.shape, "trainable")}
-
-    def init(self, weight, ctx):
-        return weight, {"shift": ctx.randn(ctx.shape, weight)}
-
-    def forward(self, x, own, ctx):
-        return x + own["shift"]
+from tests.originals.helpers import Shift
 
 
 def test_leaves_are_fresh_and_split_by_trainability():

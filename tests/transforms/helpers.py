@@ -35,3 +35,23 @@ def with_eigenvalues(values, dtype=torch.float64):
     u = torch.linalg.qr(randn(len(values), len(values), dtype=dtype, seed=1)).Q
     matrix = u * torch.tensor(values, dtype=dtype) @ u.mH
     return (matrix + matrix.mH) / 2
+
+
+SQUARE_ONLY = [
+    fr.Symmetric(),
+    fr.Skew(),
+    fr.Invertible(),
+    fr.DeterminantOne(),
+    fr.PositiveDefinite(),
+    fr.PositiveSemidefinite(),
+    fr.PositiveSemidefinite(2),
+]
+
+
+ANY_SHAPE = [
+    fr.Triangular(),
+    fr.Orthogonal(),
+    fr.LowRank(2),
+    fr.FixedRank(2),
+    fr.BoundedSingularValues(0.5, 1),
+]

@@ -7,6 +7,8 @@ from torch.testing import assert_close
 import functional_reparam as fr
 from tests.transforms import properties as has
 from tests.transforms.helpers import (
+    ANY_SHAPE,
+    SQUARE_ONLY,
     holder,
     projected,
     randn,
@@ -15,22 +17,6 @@ from tests.transforms.helpers import (
     with_singular_values,
 )
 
-SQUARE_ONLY = [
-    fr.Symmetric(),
-    fr.Skew(),
-    fr.Invertible(),
-    fr.DeterminantOne(),
-    fr.PositiveDefinite(),
-    fr.PositiveSemidefinite(),
-    fr.PositiveSemidefinite(2),
-]
-ANY_SHAPE = [
-    fr.Triangular(),
-    fr.Orthogonal(),
-    fr.LowRank(2),
-    fr.FixedRank(2),
-    fr.BoundedSingularValues(0.5, 1),
-]
 EVERY = pytest.mark.parametrize("transform", SQUARE_ONLY + ANY_SHAPE, ids=repr)
 
 

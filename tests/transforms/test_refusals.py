@@ -3,8 +3,7 @@ import torch
 from torch import nn
 
 import functional_reparam as fr
-from tests.transforms.helpers import start
-from tests.transforms.test_matrices import ANY_SHAPE, SQUARE_ONLY
+from tests.transforms.helpers import ANY_SHAPE, SQUARE_ONLY, start
 
 
 @pytest.mark.parametrize(

@@ -20,8 +20,8 @@ from ..._base.torch_private import (
     break_graph,
     constant_while_tracing,
 )
+from ..._modules.replica.replica import Replica
 from ..._modules.survey import Survey
-from ..._replica.replica import Replica
 from ..keys import key_of
 from .distributions import DistributionTransform
 

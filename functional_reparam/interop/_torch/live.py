@@ -18,11 +18,11 @@ from ..._base.torch_private import (
     PARAMETERS,
     legacy_hook_target,
 )
+from ..._modules.replica.references import References
+from ..._modules.replica.replica import copy_module
 from ..._modules.survey import Survey
 from ..._modules.unsupported import refuse_unsupported
 from ..._originals.materialize import materialize
-from ..._replica.references import References
-from ..._replica.replica import copy_module
 from ...transforms import Mask, SpectralNorm, WeightNorm
 from .keys import LISTS, find_all
 from .links import as_builtin

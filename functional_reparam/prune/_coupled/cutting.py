@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from ..._base.tensors import leaf_like, widen
 from ..._base.torch_private import NORM_LAYER, PARAMETERS
 from ..._modules.layers import CONVOLUTIONS, is_conv1d
+from ..._modules.replica.replica import copy_module
 from ..._modules.survey import Survey
-from ..._replica.replica import copy_module
 from .analysis import Analysis
 from .labels import Array, along
 

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._replica.bytecode import reached
+from ..._modules.replica.bytecode import reached
 from .analysis import Analysis, Step
 from .labels import Array, Labels, dims_of
 from .running import Run

@@ -17,10 +17,10 @@ from ..._base import torch_private as private
 from ..._base.draws import undoing_draws
 from ..._base.protocol import Tensors
 from ..._base.tensors import tensors_in, widen
-from ..._calibration.batches import call
 from ..._call.writes import find_writes
+from ..._modules.replica.replica import Replica
 from ..._modules.survey import Survey
-from ..._replica.replica import Replica
+from ..._samples.calibration.batches import call
 from .outputs import tensors_reached
 
 # From the operator, its arguments by name, its outputs, and the paths of the running modules.

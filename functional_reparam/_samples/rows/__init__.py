@@ -1,0 +1,1 @@
+"""Giving each row of a batch its own adapters."""

@@ -1,0 +1,1 @@
+"""Following the entries of a batch through a forward, operator by operator."""

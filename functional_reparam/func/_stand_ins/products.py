@@ -1,0 +1,53 @@
+"""Products of fused experts, and distances, which have no forward mode in torch."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._base import torch_private as private
+
+
+def by_expert(tokens: Tensor, experts: Tensor, ends: list[int]) -> Tensor:
+    """Multiply the tokens up to each of `ends` by the next of `experts`."""
+    spans = zip(pairwise([0, *ends]), experts.unbind(), strict=True)
+    return torch.cat([tokens[start:end] @ expert for (start, end), expert in spans])
+
+
+def _grouped_mm(
+    tokens: Tensor, experts: Tensor, offs: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    has_extras = any(value is not None for value in (*args, *kwargs.values()))
+    is_routed = offs is not None and (tokens.ndim, experts.ndim) == (2, 3)
+    if offs is None and not has_extras:
+        return tokens @ experts
+    if offs is None or has_extras or not is_routed or not private.in_forward_mode():
+        return private.GROUPED_MM(tokens, experts, offs, *args, **kwargs)
+    ends = private.same_in_batch(offs)
+    if ends is not None:  # The tokens after the last end belong to no expert.
+        output = by_expert(tokens, experts, ends)
+        return torch.cat([output, output.new_zeros(len(tokens) - len(output), output.shape[1])])
+    # Each member has a routing of its own, so every expert takes all tokens.
+    chosen = (torch.arange(len(tokens), device=offs.device)[:, None] >= offs).sum(1, keepdim=True)
+    parts = [torch.where(chosen == i, tokens, 0) @ expert for i, expert in enumerate(experts)]
+    return sum(parts[1:], start=parts[0])  # type: ignore[no-any-return]
+
+
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
+    """torch's has no second derivative either, and its backward is wrong under `vmap`."""
+    is_reverse = private.torch_func_stack() in ([], ["Grad"]) and not private.in_forward_mode()
+    if is_reverse and private.at_most_first_order((x1, x2)):
+        return torch.cdist(x1, x2, p, *args, **kwargs)
+    differences = x1[..., :, None, :] - x2[..., None, :, :]
+    # As in torch, a distance of zero has the derivative zero.
+    is_zero = (differences == 0).all(-1, keepdim=True)
+    distances = torch.linalg.vector_norm(torch.where(is_zero, 1, differences), p, -1)
+    return torch.where(is_zero[..., 0], 0, distances)
+
+
+REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    private.GROUPED_MM: _grouped_mm,
+    torch.cdist: _cdist,
+}

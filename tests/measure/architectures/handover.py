@@ -1,0 +1,111 @@
+"""Export and halve tiny transformers: python -m tests.measure.architectures.handover [WORD...]"""
+
+import contextlib
+import io
+import itertools
+import sys
+import tempfile
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import functional_reparam as fr
+from tests.measure.architectures import catalogue
+from tests.measure.architectures.command import sweep
+
+TOLERANCE = 1e-3
+
+
+def shaken(name):
+    """Build a model with noise, since layers that start at zero or one hide mistakes."""
+    torch.manual_seed(0)
+    model = catalogue.build(name)
+    for tensor in [each for each in model.parameters() if each.requires_grad]:
+        tensor += 0.05 * torch.randn_like(tensor)
+    return model
+
+
+def compare(found, expected):
+    if found.shape != expected.shape:
+        return f"WRONG in shape {tuple(found.shape)}"
+    error = (found - expected).abs().max() / expected.abs().max()
+    return "right" if error < TOLERANCE else f"WRONG by {error:.1e}"
+
+
+def export(name, grids):
+    """Put the linear layers on these grids in turn, and load with and without the head."""
+    model, batch = shaken(name), catalogue.batch(name)
+    transforms = dict(zip(fr.select(model, "*.weight", types=nn.Linear), itertools.cycle(grids)))
+    originals = fr.init(model, transforms)
+    ours = fr.materialize(model, originals, transforms)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            fr.interop.to_compressed_tensors(model, originals, transforms, folder)
+        except ValueError:
+            assert not list(Path(folder).iterdir())
+            raise
+        verdict = compare(type(ours).from_pretrained(folder)(**batch).logits, ours(**batch).logits)
+        if verdict == "right" and any("folder only as" in str(w.message) for w in caught):
+            return "warned that it needs its head"
+        if verdict != "right" or ours.base_model is ours:
+            return verdict
+        theirs = type(ours.base_model).from_pretrained(folder)
+    del batch["labels"]
+    if catalogue.ARCHITECTURES[name] == "seq2seq":
+        batch["decoder_input_ids"] = batch["input_ids"]
+    return compare(theirs(**batch)[0], ours.base_model(**batch)[0])
+
+
+def halve(name):
+    """Cut half of each group, and compare on another batch and through a few generated tokens."""
+    model = shaken(name)
+    groups = fr.prune.groups(model, catalogue.batch(name, (5, 3)))
+    if not groups:
+        return f"refused: {next(iter(groups.frozen.values()))}"
+    transforms = dict.fromkeys(groups.tensors, fr.Mask())
+    params, buffers = fr.init(model, transforms)
+    buffers |= fr.prune.masks(model, (params, buffers), transforms, 0.5, pattern=groups)
+    small = fr.prune.shrink(model, (params, buffers), transforms, groups)
+    masked, batch = fr.materialize(model, (params, buffers), transforms), catalogue.batch(name)
+    assert small.num_parameters() < model.num_parameters()
+    verdict = compare(small(**batch).logits, masked(**batch).logits)
+    if verdict != "right" or not model.can_generate():
+        return verdict
+
+    def generated(model):
+        options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        steps = model.generate(batch["input_ids"][:2], max_new_tokens=3, num_beams=1, **options)
+        return torch.stack(steps.logits)
+
+    try:
+        expected = generated(masked)
+    except Exception:  # A few cannot generate from token ids at these sizes.
+        return verdict
+    return compare(generated(small), expected)
+
+
+JOBS = {
+    "one grid": lambda name: export(name, [fr.Quantize(4)]),
+    "two grids": lambda name: export(name, [fr.Quantize(4), fr.Quantize(8, affine=True)]),
+    "halve": halve,
+}
+
+
+def verdict_of(job, name):
+    """Return a line that starts with "right", "warned", "refused", "raises" or "WRONG"."""
+    try:
+        with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):  # Progress bars.
+            return JOBS[job](name)
+    except Exception as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        is_ours = Path(fr.__file__).parent in Path(last.filename).parents
+        word = "refused" if is_ours and last.line.startswith("raise") else "raises"
+        return f"{word}: {error!r:.300}"
+
+
+if __name__ == "__main__":
+    sys.exit(sweep(__doc__, JOBS, verdict_of))

@@ -73,7 +73,7 @@ curves = {"pruned and shrunk": [report("dense", train(model, STEPS))], "from scr
 groups = fr.prune.groups(model, test_x[:2])
 transforms = dict.fromkeys(groups.tensors, fr.Mask())
 for share in SHARES:
-    net = fr.as_module(model, fr.init(model, transforms), transforms, frozen_as_parameters=True)
+    net = fr.as_module(model, fr.init(model, transforms), transforms)
     pruner = fr.prune.Pruner(model, transforms, share, end=STEPS // 2, every=10, pattern=groups)
     train(net, STEPS, pruner)
     small = fr.prune.shrink(model, net.originals(), transforms, groups)

@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 
-from ._call.options import Options
 from ._originals.summary import Row, Summary
-from ._reparametrize import Reparametrized
+from ._reparametrize import Options, Reparametrized
 from ._weights.foreign.adapt import FunctionTransform, ModuleTransform
 from ._weights.foreign.distributions import DistributionTransform, _restored
 from .stateful._classes import _blank

@@ -13,13 +13,11 @@ from ._base.globs import Patterns, as_patterns
 from ._base.protocol import Tensors
 from ._base.torch_private import BEFORE_2_13, break_graph, in_backward, never_traced, unseen
 from ._base.tree import clone
-from ._call.options import Options
-from ._call.remat import named_blocks
-from ._call.run import find_method, run
+from ._call import CallOptions, find_method, named_blocks, run
 from ._modules.replica.replica import copy_module
 from ._modules.survey import Survey
+from ._samples.rows.call import can_compile, run_by_row
 from ._samples.rows.members import check_members
-from ._samples.rows.memory import for_compiler
 from ._weights.plan import Plan
 from ._weights.plan_cache import cached_plan, surely_fits
 
@@ -30,6 +28,14 @@ _ROWS_NOT_TRACED = (
     "rows= must see where each layer gets the batch. Call it once without torch.compile, with "
     "arguments of these shapes. A module that routes rows by their values cannot be compiled."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Options(CallOptions):
+    """All keyword arguments of `reparametrize`. Pickles hold them by name."""
+
+    strict: bool = True
+    rows: Tensor | None = None
 
 
 def reparametrize(
@@ -83,7 +89,7 @@ def reparametrize(
         ['0.weight_u', '0.weight_v', '1.running_mean', '1.running_var', '1.num_batches_tracked']
     """
     blocks = as_patterns(remat, "remat") if remat else ()
-    options = Options(method, training, generator, return_updates, strict, rows, lazy, blocks)
+    options = Options(method, training, generator, return_updates, lazy, blocks, strict, rows)
     if (
         rows is not None
         or blocks
@@ -129,15 +135,21 @@ class Reparametrized:
         plan, tensors = unseen(_bind, self.module, self.originals, self.transforms, self._options)
         if not torch.compiler.is_compiling():
             self._refuse_stale_recomputation(tensors)
-        output, updates = run(plan, tensors, self._options, args, kwargs)
-        return (output, updates) if self._options.return_updates else output
+        options = self._options
+        if options.rows is None:
+            output, updates = run(plan, tensors, options, args, kwargs)
+        else:
+            output, updates = run_by_row(plan, tensors, options, options.rows, args, kwargs)
+        return (output, updates) if options.return_updates else output
 
     def _untraceable(self, arguments: object) -> str | None:
         """Return why the compiler must leave this call out, if it must."""
-        if BEFORE_2_13 or self._options.rows is None:
-            return _TOO_OLD_TO_TRACE if BEFORE_2_13 else None
-        kind = self._options.kind_of_call(self.module, arguments)
-        return _ROWS_NOT_TRACED if for_compiler(self.module, kind) is None else None
+        if BEFORE_2_13:
+            return _TOO_OLD_TO_TRACE
+        rows = self._options.rows
+        if rows is not None and not can_compile(self.module, self._options, rows, arguments):
+            return _ROWS_NOT_TRACED
+        return None
 
     def _refuse_stale_recomputation(self, tensors: Tensors) -> None:
         used = list(
@@ -154,8 +166,10 @@ class Reparametrized:
 
     def __getattr__(self, name: str) -> Any:
         is_method = name[:1] != "_" and callable(getattr(self.__dict__.get("module"), name, None))
-        hint = f" To run the module's {name}, pass method={name!r} to fr.reparametrize." * is_method
-        raise AttributeError(f"The result of fr.reparametrize has no attribute {name!r}.{hint}")
+        message = f"The result of fr.reparametrize has no attribute {name!r}."
+        if is_method:
+            message += f" To run the module's {name}, pass method={name!r} to fr.reparametrize."
+        raise AttributeError(message)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last_used": None}

@@ -1,4 +1,4 @@
-"""The public names and signatures are a promise. Run this file to record an addition."""
+"""The public names and signatures. To record a change, run `python -m tests.test_public_api`."""
 
 import importlib.metadata
 import inspect
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import functional_reparam as fr
+from tests.pickles.training import Doubled
 
 PINNED = Path(__file__).with_name("public_api.txt")
 HOOKS = [name for name in vars(fr.Transform).get("__annotations__", ()) if name[0] != "_"]
@@ -51,38 +52,10 @@ def test_names_and_signatures_are_as_pinned():
     assert sorted(lines()) == PINNED.read_text("utf-8").splitlines()
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
-def test_what_was_released_is_still_accepted(release):
-    today = dict(public())
-    for line in PINNED.with_stem(f"public_api_{release}").read_text("utf-8").splitlines():
-        name, _, arguments = line.partition("(")
-        if name in today and arguments:
-            now = inspect.signature(today[name]).parameters
-            positional, _, keywords = arguments.partition("*, ")
-            before = [
-                re.findall(r"(?:^|, )(\w+)(?=[=,)])", part) for part in (positional, keywords)
-            ]
-            assert list(now)[: len(before[0])] == before[0], name
-            assert set(before[1]) <= set(now), name
-        else:
-            assert any(each.partition("(")[0] == name for each in lines())
-
-
-def test_the_optional_hooks_are_called_as_released():
-    class Hooked(fr.Transform):
-        def forward(self, x, own, ctx):
-            return x
-
-        def linear(self, x, own, ctx, input, bias):
-            return input @ x.T + bias + 1
-
-        def recenter(self, x, own, ctx):
-            return -x, own
-
-    layer, transforms, x = nn.Linear(2, 2), {"weight": Hooked()}, torch.ones(2)
-    originals = fr.init(layer, transforms, requires_grad=False)
-    assert torch.allclose(fr.reparametrize(layer, originals, transforms)(x), layer(x) + 1)
-    assert torch.equal(fr.recenter(layer, originals, transforms)[0]["weight"], -layer.weight)
+def test_a_method_called_linear_is_left_alone():
+    layer, transforms, x = nn.Linear(2, 2), {"weight": Doubled()}, torch.ones(2)
+    output = fr.reparametrize(layer, fr.init(layer, transforms), transforms)(x)
+    assert torch.allclose(output, 2 * layer.weight @ x + layer.bias)
 
 
 def test_the_version_is_that_of_the_package():

@@ -1,6 +1,6 @@
 """Which dimension of a weight is its layer's output, and which its input."""
 
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Layout:
     _: KW_ONLY
     lookup: bool = False
     known: bool = True
-    batch_dims: int = field(default=0, metadata={"omit_default": True})
+    batch_dims: int = 0
 
     def __post_init__(self) -> None:
         if self.out_dim == self.in_dim or self.groups < 1:

@@ -93,32 +93,36 @@ class Traits:
     grid: bool = False
 
 
-_NO_TRAITS = Traits()
-
-
 def traits_of(transform: "Transform") -> Traits:
-    """Return a link's `traits`. A hyperparameter of that name does not count, nor hide them."""
-    place, is_current = _where_stated(type(transform))
-    if place < 0:
-        return _NO_TRAITS
-    found = transform.traits  # type: ignore[attr-defined]
-    if not isinstance(found, Traits):
-        found = vars(type(transform).__mro__[place])["traits"]
-        found = found.__get__(transform) if isinstance(found, property) else found
-    if not isinstance(found, Traits):
-        return _NO_TRAITS
-    return found if is_current else dataclasses.replace(found, deterministic=False, entrywise=False)
+    """Return a link's `traits`, less those that speak of a `forward` which no longer runs."""
+    traits = transform.traits
+    if not isinstance(traits, Traits):
+        raise TypeError(_name_is_taken(transform, "traits"))
+    if _states_its_own_traits(type(transform)):
+        return traits
+    return dataclasses.replace(traits, deterministic=False, entrywise=False)
 
 
 @constant_while_tracing
-def _where_stated(cls: type) -> tuple[int, bool]:
-    """The place in the MRO of the class that states `traits`, and whether its `forward` runs."""
-    is_current = True
-    for place, base in enumerate(cls.__mro__):
-        if isinstance(vars(base).get("traits"), (Traits, property)):
-            return place, is_current
-        is_current = is_current and not {"forward", "step"} & vars(base).keys()
-    return -1, False
+def _states_its_own_traits(cls: type) -> bool:
+    """Return whether no subclass of the class that states `traits` has another `forward`."""
+    nearest = next(c for c in cls.__mro__ if {"traits", "forward", "step"} & vars(c).keys())
+    stating = next(c for c in cls.__mro__ if "traits" in vars(c))
+    return stating is nearest or stating is Transform
+
+
+def require_free_names(transform: "Transform") -> None:
+    """Refuse a hyperparameter that hides one of the protocol's optional methods."""
+    for name in ("forward_many", "has_weight", "on_input", "penalty", "recenter"):
+        if name in transform.__dict__:
+            raise TypeError(_name_is_taken(transform, name))
+
+
+def _name_is_taken(transform: "Transform", name: str) -> str:
+    return (
+        f"{type(transform).__name__} has a hyperparameter called {name!r}, but fr.Transform gives "
+        "that name a meaning of its own. Rename it."
+    )
 
 
 def shared_key(transform: "Transform", field: str) -> str | None:
@@ -234,8 +238,6 @@ class Transform:
             the layer would return if it held `forward`'s result. Here `x(input, bias)` gives the
             layer's output for the weight so far, and `x.build()` that weight. When such links end
             a chain, the weight is built only for code that reads it.
-        linear: The same for linear layers alone, with `x` built: `linear(self, x, own, ctx, input,
-            bias)`.
         forward_many: A class may define `forward_many(self, xs, owns)`, which returns `forward` of
             each pair or None to decline. It serves many small weights of any shapes with this one
             link, in eager autograd, and may depend on nothing in their contexts.
@@ -259,13 +261,12 @@ class Transform:
 
     name: str | None = None
     layout: Layout | None = None
-    share: str | Mapping[str, str] | None = dataclasses.field(
-        default=None, hash=False, metadata={"omit_default": True}
-    )
+    share: str | Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
 
     stackable: ClassVar[bool] = False
     on_input: ClassVar[Callable[..., Tensor] | None] = None
-    linear: ClassVar[Callable[..., Tensor] | None] = None
+    forward_many: ClassVar[Callable[..., Sequence[Tensor] | None] | None] = None
+    traits: ClassVar[Traits] = Traits()
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         """Declare the tensors that this link owns. Refuse here a shape that makes no sense."""
@@ -308,11 +309,8 @@ class Transform:
         if "forward" in defined or "step" in defined:
             # The parent's fast paths compute the parent's weight.
             cls.stackable = defined.get("stackable", False)
-            cls.linear = defined.get("linear")
-            if hasattr(cls, "forward_many"):
-                cls.forward_many = defined.get("forward_many")
-        if "forward" in defined or "step" in defined or "linear" in defined:
             cls.on_input = defined.get("on_input")
+            cls.forward_many = defined.get("forward_many")
         if "__repr__" not in defined:
             # @dataclass leaves a class's own __repr__ alone, but replaces an inherited one.
             cls.__repr__ = cls.__repr__  # type: ignore[method-assign]

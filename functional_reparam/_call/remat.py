@@ -48,6 +48,14 @@ def checkpointing(modules: Iterable[Any]) -> list[nn.Module]:
     return [m for m in modules if m.__dict__.get(_FLAG) is True and CHECKPOINT in m.__dict__]
 
 
+def recomputed_modules(survey: Survey, patterns: tuple[str, ...]) -> list[nn.Module]:
+    """Return the submodules that backward runs again. A compiler decides that for itself."""
+    if torch.compiler.is_compiling():
+        return []
+    named = survey.fact(named_blocks, patterns) if patterns else []
+    return [survey.modules[index] for index in named] + checkpointing(survey.modules)
+
+
 def seats_of(block: nn.Module, kind: str) -> list[Seat]:
     return [(vars(m)[kind], name) for m in block.modules() for name in vars(m)[kind]]
 
@@ -65,14 +73,17 @@ def as_checkpoint(block: nn.Module, recompute: Callable[..., Any]) -> Callable[.
     return checkpoint
 
 
-def recompute_blocks(twins: list[Any], named: list[int]) -> None:
-    """Have a replica recompute the blocks with these indices, and those that transformers would."""
+def recompute_blocks(survey: Survey, twins: list[Any], patterns: tuple[str, ...]) -> None:
+    """Have a replica recompute the blocks that the globs or transformers name."""
     for twin in checkpointing(twins):
         if torch.compiler.is_compiling():  # A compiler decides for itself what to keep.
             twin.__dict__[_FLAG] = False
         else:
             vars(twin)[CHECKPOINT] = as_checkpoint(twin, _with_state)
-    for twin in [twins[index] for index in named]:
+    if not patterns or torch.compiler.is_compiling():
+        return
+    for index in survey.fact(named_blocks, patterns):
+        twin = twins[index]
         own = vars(twin).get("forward")
         vars(twin)["forward"] = functools.partial(_forward, weakref.ref(twin), own)
 

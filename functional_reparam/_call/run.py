@@ -1,58 +1,65 @@
 """One call: originals, then derived weights, then a replica, then output and updates."""
 
-import functools
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.func import functional_call
 
 from .._base.protocol import Tensors
 from .._modules.replica.replica import Replica
-from .._samples.rows.batch import MixedBatch
 from .._weights.plan import Plan
+from .extension import Extension
 from .guards import Guard
-from .options import Options
-from .remat import checkpointing, named_blocks, recompute_blocks
+from .options import CallOptions
+from .remat import recompute_blocks, recomputed_modules
 from .state import CallState
 from .transformed import call_transformed
-from .trial import on_trial
+from .trial import watch_first_call
 from .weights import CallWeights
 from .writes import find_writes
 
 
 def run(
-    plan: Plan, tensors: Tensors, options: Options, args: tuple[Any, ...], kwargs: dict[str, Any]
+    plan: Plan,
+    tensors: Tensors,
+    options: CallOptions,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    extension: Extension | None = None,
 ) -> tuple[Any, Tensors]:
     """Call the module on checked originals. Return its output, and the originals that change."""
-    arguments = args, kwargs
-    guard = Guard(plan.survey, tensors, arguments)
-    writes = find_writes(plan.survey, options.method, plan.chains)
-    is_eager = not torch.compiler.is_compiling()
-    named = plan.survey.fact(named_blocks, options.remat) if options.remat and is_eager else []
-    blocks = [plan.survey.modules[i] for i in named] + checkpointing(plan.survey.modules * is_eager)
-    mixed = None
-    if options.rows is not None:
-        kind = options.kind_of_call(plan.survey.modules[0], arguments)
-        mixed = MixedBatch(plan, tensors, options.rows, tuple(writes.parameters), kind)
-        tensors = mixed.tensors
-    weights = CallWeights(plan, tensors, options, writes.parameters, blocks)
-    if mixed is not None:
-        mixed.take_over(weights)
+    survey, arguments = plan.survey, (args, kwargs)
+    extension = Extension() if extension is None else extension
+    guard = Guard(survey, tensors, arguments)
+
+    # 1. Plan: the chains are known, and the module says what it may write and what it recomputes.
+    writes = find_writes(survey, options.method, plan.chains)
+    recomputed = recomputed_modules(survey, options.remat)
+
+    # 2. Derive each weight, or defer it to its layer.
+    tensors = extension.originals(tensors, writes.parameters)
+    weights = CallWeights(plan, tensors, options, writes.parameters, recomputed)
+    extension.replace_weights(weights)
+
+    # 3. Copy the buffers, and the parameters that the forward may write.
     state = CallState(weights, writes, arguments)
 
-    replica = Replica(plan.survey, weights.seated() | state.copies, options.training)
+    # 4. Seat it all in a replica.
+    replica = Replica(survey, weights.seated() | state.copies, options.training)
     weights.prepare(replica.modules)
-    if mixed is not None:
-        mixed.prepare(replica.modules)
-    recompute_blocks(replica.modules, named)
+    extension.prepare(replica.modules)
+    recompute_blocks(survey, replica.modules, options.remat)
     state.watch(replica.modules)
 
-    def forward() -> Any:
-        call = functools.partial(_forward, replica.modules, weights, state, options.method)
-        return call(*arguments) if mixed is None else mixed.run(call, replica.modules, *arguments)
+    # 5. Run the replica. Each line wraps the one before it.
+    innermost = partial(_forward, replica.modules, weights, state, options.method)
+    forward = partial(extension.run, innermost, args, kwargs)
+    forward = partial(watch_first_call, forward, state, options.method)
+    forward = partial(weights.run, forward)
+    output = replica.run(forward)
 
-    output = replica.run(lambda: weights.run(lambda: on_trial(forward, state, options.method)))
+    # 6. Refuse what would be wrong in silence, and return what changed.
     return guard.check(output, replica.modules), state.updates(options)
 
 
@@ -72,7 +79,7 @@ def _forward(
     if method is not None:
         target, prefix = _Method(target, method), "module."
         tensors = {prefix + path: tensor for path, tensor in tensors.items()}
-    call = functools.partial(functional_call, target, tensors, tie_weights=False)
+    call = partial(functional_call, target, tensors, tie_weights=False)
     output = call_transformed(twins, call, args, kwargs)
     state.carried = {path: tensors.get(prefix + path) for path in state.carried}
     return output

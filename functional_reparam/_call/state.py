@@ -14,7 +14,7 @@ from .._modules.survey import Survey, holder
 from . import guards, norm_layers
 from .attributes import Attributes
 from .changes import changed, lost
-from .options import Options
+from .options import CallOptions
 from .weights import CallWeights
 from .writes import Writes
 
@@ -71,7 +71,7 @@ class CallState:
         for index, kind, attribute in self.survey.slots[name].sites.values():
             holder(self.twins[index], kind)[attribute] = self.copies[name]
 
-    def updates(self, options: Options) -> Tensors:
+    def updates(self, options: CallOptions) -> Tensors:
         """The originals that the call has changed. Raise if they would be lost."""
         tensors, returned = self.weights.tensors, options.return_updates
         guards.refuse_new_buffers(self.survey, self.twins)

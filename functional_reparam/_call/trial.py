@@ -20,7 +20,7 @@ from .state import CallState
 from .writes import seen_writes
 
 
-def on_trial(forward: Callable[[], Any], state: CallState, method: str | None) -> Any:
+def watch_first_call(forward: Callable[[], Any], state: CallState, method: str | None) -> Any:
     """Run the forward. The first time in this mode, give it a copy of whatever it writes."""
     if torch.compiler.is_compiling():
         return forward()

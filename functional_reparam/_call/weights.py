@@ -14,7 +14,7 @@ from .._weights.deferred.backward import recomputing_weights
 from .._weights.deferred.weight import Deferred, replaying, run_layer
 from .._weights.derive import Derivation, weights_of
 from .._weights.plan import Plan
-from .options import Options
+from .options import CallOptions
 
 
 class CallWeights(Derivation):
@@ -32,7 +32,7 @@ class CallWeights(Derivation):
         self,
         plan: Plan,
         tensors: Tensors,
-        options: Options,
+        options: CallOptions,
         written: Collection[str],
         blocks: list[nn.Module],
     ) -> None:

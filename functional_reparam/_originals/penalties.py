@@ -32,8 +32,7 @@ def penalties(module: nn.Module, originals: Originals, transforms: Transforms) -
 
 
 def _has_penalty(transform: Transform) -> bool:
-    # A user's class may have a hyperparameter of that name.
-    return callable(transform.penalty) and type(transform).penalty is not Transform.penalty
+    return type(transform).penalty is not Transform.penalty
 
 
 def _terms(chain: Chain, derivation: Derivation) -> list[Tensor]:

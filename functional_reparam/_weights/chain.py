@@ -21,6 +21,7 @@ from .._base.protocol import (
     Traits,
     Transform,
     has_step,
+    require_free_names,
     shared_key,
     traits_of,
 )
@@ -125,6 +126,7 @@ class Chain:
             link.home = self._home
 
     def _append(self, transform: Transform) -> None:
+        require_free_names(transform)
         ctx, traits = self.context(), traits_of(transform)
         is_whole = traits.whole_stack or traits.borrows is not None
         runs = transform if is_whole or not self.layout.batch_dims else PerMember(transform)

@@ -15,7 +15,7 @@ def key_of(name: str, transform: Transform, field: str) -> str:
 def check_share(transform: Transform, fields: Mapping[str, Field], title: str) -> None:
     """Refuse a `share=` that is malformed, names no field, or names running state."""
     share = transform.share
-    if share is None or isinstance(share, (int, float)):  # A number is a user's own hyperparameter.
+    if share is None:
         return
     keys = list(share.values()) if isinstance(share, Mapping) else [share]
     if not all([isinstance(key, str) and key != "" for key in keys]):  # noqa: C419

@@ -6,7 +6,6 @@ its own, behind one node that does neither.
 """
 
 import copy
-import inspect
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -159,7 +158,7 @@ def has_forward_many(chain: Chain) -> bool:
     """Whether a chain is one link with that method, and with one input and no state."""
     if len(chain.links) != 1 or chain.several or chain.links[0].is_stateful:
         return False
-    return inspect.ismethod(getattr(chain.links[0].runs, "forward_many", None))
+    return chain.links[0].runs.forward_many is not None
 
 
 def _settings(transform: Transform) -> Hashable:

@@ -20,7 +20,7 @@ from .._weights.foreign.distributions import DistributionTransform
 from ._entries import raw_bytes
 from ._format import Refusal, brief, dtype_name, dtype_named, expect, sizes
 from ._types import CONSTANT_CONSTRAINTS, DISTRIBUTION_ARGUMENTS, DISTRIBUTIONS, LAYERS
-from ._values import Decoder, Encoder, Path, is_omitted
+from ._values import Decoder, Encoder, Path
 
 MAX_CONSTANT = 65_536  # Elements of a tensor that is a hyperparameter, such as a bound.
 
@@ -56,7 +56,7 @@ class LinkEncoder(Encoder):
     def instance(self, value: Any, path: Path) -> dict[str, Any]:
         if isinstance(value, _ADAPTED):
             source = next(field.name for field in dataclasses.fields(value) if not field.kw_only)
-            options = [f.name for f in dataclasses.fields(Transform) if not is_omitted(value, f)]
+            options = [f.name for f in dataclasses.fields(Transform)]
             fields = {"source": getattr(value, source)} | {k: getattr(value, k) for k in options}
             return {"type": "adapted", "fields": self.named(fields, path)}
         return super().instance(value, path)

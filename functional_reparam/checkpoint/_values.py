@@ -141,22 +141,23 @@ class Encoder:
 def constructor_fields(value: Any) -> dict[str, Any] | None:
     """The fields of a named tuple or dataclass, if they are all it holds and all it takes."""
     cls = type(value)
+    defaults = {}
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        names = stored = list(cls._fields)
+        names = list(cls._fields)
     elif dataclasses.is_dataclass(cls) and not isinstance(value, nn.Module):
-        names = [field.name for field in dataclasses.fields(cls)]
-        stored = [field.name for field in dataclasses.fields(cls) if not is_omitted(value, field)]
+        defaults = {field.name: field.default for field in dataclasses.fields(cls)}
+        names = list(defaults)
     else:
         return None
     taken, held = set(inspect.signature(cls).parameters), set(getattr(value, "__dict__", {}))
-    if not (set(stored) <= taken <= {*names, *_other_spellings(cls)} and held <= set(names)):
+    if not (taken <= {*names, *_other_spellings(cls)} and held <= set(names)):
         return None
-    return {name: getattr(value, name) for name in stored}
-
-
-def is_omitted(value: Any, field: dataclasses.Field[Any]) -> bool:
-    """A field that was added later is left out while unused, so that older releases can read on."""
-    return bool(field.metadata.get("omit_default") and getattr(value, field.name) == field.default)
+    # A subclass's constructor need not take a field that it leaves at its default.
+    for name in set(names) - taken:
+        now, default = getattr(value, name), defaults.get(name, dataclasses.MISSING)
+        if type(now) is not type(default) or now != default:
+            return None
+    return {name: getattr(value, name) for name in names if name in taken}
 
 
 def _other_spellings(cls: type) -> set[str]:

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from .._base.errors import listing
 from .._base.globs import Patterns, as_patterns
 from .._base.protocol import Tensors
-from .._call.remat import named_blocks
+from .._call import named_blocks
 from .._originals.materialize import skeleton
 from .._samples.calibration.batches import network_on
 from .._weights.chain import Chain
 from .._weights.plan import Plan
 from ._idle import measure_with_idle
 from ._recording import Call, Recording, moved, refuse
+from ._settings import Key, Settings, Snapshot, apply_settings
 
 # It takes a chain and its Hessian, and returns the compressed weight.
 Solve = Callable[[Chain, Tensor], Tensor]
@@ -94,9 +95,19 @@ class Blocks:
         """Run the whole model once, and compress what lies outside the blocks."""
         shell, recordings = skeleton(self.plan.survey.modules[0]), list[Recording]()
 
-        def run_block(path: str, /, *args: Any, **kwargs: Any) -> Any:
+        snapshots: dict[str, Snapshot] = {}
+        # A write into a tensor may last, and then shows as a change in the first batch only.
+        ever_set: dict[str, set[Key]] = {path: set() for path in self.plans}
+
+        def take_snapshots(replica: nn.Module, args: Any) -> None:
+            snapshots.update({path: Snapshot(replica.get_submodule(path)) for path in self.plans})
+
+        def run_block(block: nn.Module, path: str, /, *args: Any, **kwargs: Any) -> Any:
+            settings = snapshots[path].changes(also=ever_set[path])
+            ever_set[path].update(settings)
             net = network_on(self.plans[path], self._weights(path), training=False)
-            return recordings[-1].run(path, net, (args, kwargs), self.device)
+            net = functools.partial(net, report=functools.partial(apply_settings, block))
+            return recordings[-1].run(path, net, (args, kwargs, settings), self.device)
 
         def recorded() -> Iterator[Any]:
             recordings.clear()
@@ -106,7 +117,9 @@ class Blocks:
                 recordings[-1].finish()
 
         for path in self.plans:
-            vars(shell.get_submodule(path))["forward"] = functools.partial(run_block, path)
+            block = shell.get_submodule(path)
+            vars(block)["forward"] = functools.partial(run_block, block, path)
+        shell.register_forward_pre_hook(take_snapshots, prepend=True)
         plan = Plan(shell, dict.fromkeys(self.plan.chains, ()))
         weights = {name: self._in_shell(name) for name in self.plan.survey.slots}
         found = measure_with_idle(plan, weights, outside, _Again(recorded))
@@ -148,10 +161,22 @@ class _Alone(nn.Module):
             holder = holder.get_submodule(name)  # type: ignore[assignment]
         holder.add_module(last, block)
 
-    def forward(self, arguments: Any) -> Any:
-        """Run the block without its own hooks, whose work is in the recorded arguments."""
-        args, kwargs = arguments
-        return self.get_submodule(self._path).forward(*args, **kwargs)
+    def forward(self, arguments: Any, report: Callable[[Settings], None] | None = None) -> Any:
+        """Run the block without its own hooks, whose work is in the recorded arguments.
+
+        Args:
+            arguments: `(args, kwargs)`, and what the parent had set on the block.
+            report: Is told what the block then stores, which the parent may read.
+        """
+        args, kwargs, settings = arguments
+        block = self.get_submodule(self._path)
+        apply_settings(block, settings)
+        if report is None:
+            return block.forward(*args, **kwargs)
+        snapshot = Snapshot(block)
+        output = block.forward(*args, **kwargs)
+        report(snapshot.changes())
+        return output
 
 
 def _plan_alone(plan: Plan, hollow: nn.Module, path: str) -> Plan:

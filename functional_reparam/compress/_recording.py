@@ -35,8 +35,9 @@ class Call:
     """One block's arguments.
 
     Attributes:
-        leaves: The flattened `(args, kwargs)`, with None for what the block before returns.
-        structure: From leaves back to `(args, kwargs)`.
+        leaves: The flattened `(args, kwargs, settings)`, with None for what the block before
+            returns.
+        structure: From leaves back to that triple.
         carried: For each of those places, the leaf of that block's output that belongs there.
         device: Where the model holds its activations.
         labels: By place, the tokens that its entries belong to, if the batch has padding.
@@ -51,7 +52,7 @@ class Call:
     sizes: list[int]
 
     def arguments(self, output: Any, device: torch.device | None) -> Any:
-        """Return `(args, kwargs)` after this output, as copies that the block may write."""
+        """Return the triple after this output, as copies that the block may write."""
         given = _trees.tree_leaves(output)
         leaves = [
             given[self.carried[i]] if i in self.carried else x for i, x in enumerate(self.leaves)
@@ -85,6 +86,9 @@ class Recording:
         if path in self.calls:
             refuse(f"{path!r} runs twice")
         arguments = _trees.tree_map(lambda x: None if _is_cache(x) else x, arguments)
+        for (_, name), value in arguments[2].items():
+            if not all(isinstance(leaf, _CONSTANTS) for leaf in _trees.tree_leaves(value)):
+                refuse(f"the model changes {name!r} in {path!r}, which is no tensor or number")
         leaves, structure = _trees.tree_flatten(arguments)
         for leaf in leaves:
             if not isinstance(leaf, _CONSTANTS):

@@ -1,7 +1,5 @@
 """Building a module that owns its originals."""
 
-import warnings
-
 import torch
 from torch import Tensor, nn
 
@@ -9,7 +7,6 @@ from .._base.dicts import Originals, Transforms
 from .._base.errors import listing, require_flag, require_generator
 from .._base.layout import ASSUMED
 from .._base.protocol import Tensors
-from .._base.tensors import is_inexact
 from .._base.torch_private import BUFFERS, NON_PERSISTENT, PARAMETERS, is_compile_wrapper
 from .._call.writes import find_writes
 from .._modules.layers import statistics_of
@@ -31,7 +28,7 @@ def as_module(
     originals: Originals,
     transforms: Transforms,
     *,
-    frozen_as_parameters: bool | None = None,
+    frozen_as_parameters: bool = True,
     lazy: bool = False,
     generator: torch.Generator | None = None,
 ) -> nn.Module:
@@ -51,9 +48,9 @@ def as_module(
             training changes their values. Build optimizers from the result's `parameters()`.
         transforms: For each tensor name, a transform or a tuple of them, applied left to right.
         frozen_as_parameters: Hold frozen weights, such as the base under an adapter, as parameters
-            without a gradient, as the module does. Pass True: `parameters()` and `.dtype` then see
-            them, and `fully_shard` shards them. False makes them buffers, which an optimizer state
-            that was saved that way needs. None is False with a warning, if any weight is frozen.
+            without a gradient, as the module does. False makes them buffers, which
+            `parameters()`, `.dtype` and `fully_shard` do not see. Only an optimizer state that was
+            saved that way needs it.
         lazy: Drop each weight when its layer has run, and derive it again in backward, as in
             `reparametrize`.
         generator: For transforms that draw random numbers. The module keeps it, and so does a
@@ -69,16 +66,13 @@ def as_module(
         tensor([[ True, False]])
         >>> params, buffers = net.originals()
     """
-    if frozen_as_parameters is not None:
-        require_flag(frozen_as_parameters, "frozen_as_parameters")
+    require_flag(frozen_as_parameters, "frozen_as_parameters")
     require_flag(lazy, "lazy")
     require_generator(generator)
     plan, tensors = bind(module, originals, transforms)
     _refuse_unfit(plan)
     survey, written = plan.survey, set(find_writes(plan.survey, None, plan.chains).parameters)
-    tensors, borrowed = take(plan, originals, tensors, written, bool(frozen_as_parameters))
-    if frozen_as_parameters is None:
-        _warn_of_hidden(plan, tensors)
+    tensors, borrowed = take(plan, originals, tensors, written, frozen_as_parameters)
     markers = {name: torch.empty(0) for name, chain in plan.chains.items() if chain.links}
     twins = Replica(survey, tensors | markers, lasting=True).modules
     repeats = _register(plan, tensors, twins)
@@ -92,20 +86,6 @@ def as_module(
     keep_ledger(twins[0], RootLedger(keys=list(tensors), repeats=repeats, borrowed=borrowed))
     root: nn.Module = twins[0]
     return root
-
-
-def _warn_of_hidden(plan: Plan, tensors: Tensors) -> None:
-    names = [name for name, slot in plan.survey.slots.items() if slot.kind == PARAMETERS]
-    hidden = [
-        name for name in names if type(tensors.get(name)) is Tensor and is_inexact(tensors[name])
-    ]
-    if hidden:
-        warnings.warn(
-            f"The frozen weights {listing(hidden)} become buffers, which parameters() and code "
-            "that asks for the model's dtype do not see. Pass frozen_as_parameters=True, or False "
-            "to keep them as buffers.",
-            stacklevel=3,
-        )
 
 
 def _refuse_unfit(plan: Plan) -> None:

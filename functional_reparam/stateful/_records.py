@@ -8,6 +8,7 @@ from typing import Any
 
 from .._base.protocol import Peer
 from .._weights.chain import Chain
+from .._weights.deferred.acting import count_on_input
 from .._weights.derive import Weight
 from ._frames import Calls, ModuleState
 from ._sites import Site
@@ -57,4 +58,6 @@ def _site(record: Record) -> Site:
     name, shape, layout = record["place"]
     links, first = record["transforms"], record["starts_from"]
     chain = Chain(name, shape, layout, links, stores | sources, first, [Peer(*p) for p in peers])
-    return Site(Weight(chain, *record["flags"]), record["owner"], stores, sources)
+    acting, *flags = record["flags"]
+    acting = min(acting, count_on_input(chain))  # The class of a link may have changed since.
+    return Site(Weight(chain, acting, *flags), record["owner"], stores, sources)

@@ -68,7 +68,7 @@ def check_compile(subject: Subject) -> None:
             results["the weight in training"], updates = start.train(tensors)
             results.update(updates)
         if paths is not None:
-            results["linear()"] = paths.fast(paths.arguments | tensors)
+            results["on_input()"] = paths.fast(paths.arguments | tensors)
         return results
 
     def outcome(function: Callable[[Tensors], Tensors]) -> Tensors:

@@ -151,7 +151,7 @@ def linear_paths(
     if not chain.links or len(chain.shape) != 2 or chain.layout.lookup:
         return None
     link, ctx = chain.links[-1], chain.context()
-    if chain.layout.batch_dims or not (link.transform.linear or link.transform.on_input):
+    if chain.layout.batch_dims or link.transform.on_input is None:
         return None
 
     def fast(tensors: Tensors) -> Tensor:
@@ -173,14 +173,14 @@ def linear_paths(
 
 
 def check_linear(subject: Subject) -> None:
-    what = "linear() against forward()"
+    what = "on_input() against forward()"
     for dtype in subject.dtypes:
         start = subject.start(dtype)
         for batch, bias in (((), True), ((4,), False), ((2, 3), True)):
             if paths := linear_paths(start, batch, bias):
                 point = start.moved() | paths.arguments
                 found = paths.fast(point)
-                require(found.dtype == dtype, f"linear() gives {found.dtype} for {dtype}")
+                require(found.dtype == dtype, f"on_input() gives {found.dtype} for {dtype}")
                 require_close(found, paths.plain(point), f"{what} in {dtype}")
     for dtype in subject.precise_dtypes:
         start = subject.start(dtype)

@@ -59,7 +59,7 @@ def check_transform(
     | `vmap` | weights, gradients and updates equal a loop's |
     | `compile` | the same under `torch.compile(fullgraph=True)` |
     | `stackable` | a stack, and `forward_many`, give each member what `forward` gives |
-    | `linear` | a last link's `on_input` or `linear` equals a linear layer on its `forward` |
+    | `linear` | a last link's `on_input` equals a linear layer on its `forward` |
     | `traits` | what `fr.Traits` states of draws, entries and the mask is true |
 
     Trainable tensors are first moved off their initial values, so that a factor of zeros hides

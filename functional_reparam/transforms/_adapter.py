@@ -1,13 +1,12 @@
 """What the adapters share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._base.product import Operation, Product, promoted
-from .._base.protocol import Context, Tensors, Traits, Transform
+from .._base.product import promoted
+from .._base.protocol import Context, Traits, Transform
 from .._base.rows import to_rows
 from .._base.tensors import widen
 
@@ -53,17 +52,6 @@ class Adapter(Transform):
                 f"is {weight.dtype}."
             )
         return widen(torch.zeros((), dtype=weight.dtype, device=weight.device))
-
-
-def as_linear(on_input: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The method `linear` that does what this `on_input` does."""
-
-    def linear(
-        self: Transform, x: Tensor, own: Tensors, ctx: Context, input: Tensor, bias: Tensor | None
-    ) -> Tensor:
-        return on_input(self, Product(Operation(ctx.layout), x), own, ctx, input, bias)
-
-    return linear
 
 
 def add_product(x: Tensor, a: Tensor, b: Tensor, scaling: float, ctx: Context) -> Tensor:

@@ -11,7 +11,7 @@ from .._base.product import Product
 from .._base.protocol import Context, Field, Tensors, Traits
 from .._base.rows import from_rows, rows_shape, to_rows, transposed
 from .._base.tensors import or_one
-from ._adapter import Adapter, as_linear, require_dimensions
+from ._adapter import Adapter, require_dimensions
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,6 @@ class IA3(Adapter):
             return x.layer.scale_inputs(x, own["ia3_l"], input, bias)
         base = x(input)
         return x.layer.scale_outputs(base, own["ia3_l"], bias).to(base.dtype)
-
-    linear = as_linear(on_input)
 
     def _layout(self, ctx: Context) -> Layout:
         return ctx.layout if self.dim == "out" else transposed(ctx.layout)

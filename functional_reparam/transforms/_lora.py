@@ -15,10 +15,8 @@ from .._base.product import Product
 from .._base.protocol import Context, Field, Tensors, Traits
 from .._base.rows import from_rows, rows_shape, to_rows
 from .._base.tensors import or_one, squared
-from ._adapter import Adapter, add_product, as_linear, require_dimensions, require_dropout
+from ._adapter import Adapter, add_product, require_dimensions, require_dropout
 from ._shared import require_decomposable
-
-_LATER = {"omit_default": True}
 
 
 @dataclass(frozen=True)
@@ -28,11 +26,11 @@ class _Factors(Adapter):
     rank: int
     alpha: float | None = None
     rank_stabilized: bool = field(default=False, kw_only=True)
-    dropout: float = field(default=0.0, kw_only=True, metadata=_LATER)
+    dropout: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         require_count(self, "rank")
-        require_dropout(self._dropout, self)
+        require_dropout(self.dropout, self)
         require_choice(self, "rank_stabilized", (False, True))
         if self.alpha is None:
             object.__setattr__(self, "alpha", self.rank)
@@ -45,11 +43,7 @@ class _Factors(Adapter):
 
     @property
     def _dropout(self) -> float:
-        """A user's subclass that declares `dropout` itself also applies it itself."""
-        if not self.dropout:
-            return 0.0
-        is_ours = self.__dataclass_fields__["dropout"] is _Factors.__dataclass_fields__["dropout"]
-        return self.dropout if is_ours else 0.0
+        return self.dropout
 
     @property
     def scaling(self) -> float:
@@ -114,7 +108,7 @@ class LoRA(_Factors):
     """
 
     # The argument is `init`, which as an attribute would hide the method of that name.
-    start: Literal["zeros", "pissa"] = field(default="zeros", kw_only=True, metadata=_LATER)
+    start: Literal["zeros", "pissa"] = field(default="zeros", kw_only=True)
 
     traits = Traits(deterministic=True, entrywise=True, uses_layout=True)
 
@@ -163,8 +157,6 @@ class LoRA(_Factors):
         base = x(input, bias)
         output = self._add_to(base, x, own, self._dropped(input, ctx))
         return output if output.dtype == base.dtype else output.to(base.dtype)
-
-    linear = as_linear(on_input)
 
 
 @dataclass(frozen=True)
@@ -225,8 +217,6 @@ class DoRA(_Factors):
         gain = without_autocast(weight.device.type, lambda: self._gain(weight, own, ctx))
         output = x.layer.scale_outputs(self._add_to(base, x, own, dropped), gain, bias)
         return (output if dropped is input else output + x(input - dropped)).to(base.dtype)
-
-    linear = as_linear(on_input)
 
     def _gain(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         # Expanding the square would spare this matrix, but cancels badly where X is near −s B A.

@@ -42,7 +42,7 @@ class Mask(Transform):
     """
 
     real: bool = field(default=False, kw_only=True)
-    from_zeros: bool = field(default=False, kw_only=True, metadata={"omit_default": True})
+    from_zeros: bool = field(default=False, kw_only=True)
 
     stackable = True
     traits = Traits(deterministic=True, entrywise=True, mask="mask")

@@ -1,4 +1,4 @@
-"""A sample of `python -m tests.measure.derivatives`: the compositions in which torch's own kernels err."""
+"""A sample of the derivative sweep: the compositions in which torch's own kernels err."""
 
 import pytest
 import torch

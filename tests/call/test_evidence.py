@@ -5,7 +5,7 @@ import gc
 import inspect
 import itertools
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import pytest
 import torch
@@ -319,23 +319,14 @@ def test_an_adapter_on_a_model_whose_loader_offloads_it(tmp_path, has_run):
     assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
 
 
-def test_a_hyperparameter_may_be_called_traits_or_forward_many():
-    @dataclass(frozen=True)
-    class Scaled(fr.Transform):
-        traits: float
-        forward_many: int = 2
-
-        def forward(self, x, own, ctx):
-            return x * self.traits
-
-    @dataclass(frozen=True)
-    class Named(fr.VeRA):
-        traits: str = "a name"
-
-    model = nn.Sequential(*[nn.Linear(4, 4, bias=False) for _ in range(8)])
-    transforms = dict.fromkeys(fr.select(model), Scaled(-1.0))
-    assert_close(fr.reparametrize(model, fr.init(model, transforms), transforms)(X), model(X))
-    assert "vera_A" in fr.init(model, {"0.weight": Named(2)})[1]
+@pytest.mark.parametrize("name", ["traits", "forward_many", "penalty", "on_input", "share"])
+def test_a_hyperparameter_with_a_name_of_the_protocol_is_refused(name):
+    body = {"forward": lambda self, x, own, ctx: x}
+    cls = make_dataclass(
+        "Mine", [(name, float, 0.5)], bases=(fr.Transform,), namespace=body, frozen=True
+    )
+    with pytest.raises(TypeError, match=name):
+        fr.init(nn.Linear(4, 4), {"weight": cls()})
 
 
 def test_the_protocol_has_no_private_hook():

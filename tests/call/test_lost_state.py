@@ -235,16 +235,18 @@ def test_a_cut_graph_draws_a_warning():
             assert cut()["weight"].is_leaf
 
 
-def test_as_module_says_what_it_hides():
+def test_frozen_weights_stay_parameters():
     module = nn.ModuleDict(
         {"online": nn.Linear(4, 4), "target": nn.Linear(4, 4).requires_grad_(False)}
     )
-    with pytest.warns(UserWarning, match="'target.weight'.*frozen_as_parameters"):
-        net = fr.as_module(module, fr.init(module, {}), {})
+    net = fr.as_module(module.bfloat16(), fr.init(module, {}), {})
+    assert [each.dtype for each in net["target"].parameters()] == [torch.bfloat16] * 2
+    net["target"].requires_grad_()(torch.ones(4).bfloat16()).sum().backward()
+    assert_close(net["target"].bias.grad, torch.ones(4).bfloat16())
+    net = fr.as_module(module, fr.init(module, {}), {}, frozen_as_parameters=False)
     assert list(net["target"].parameters()) == []
-    for stated in (False, True):
-        net = fr.as_module(module, fr.init(module, {}), {}, frozen_as_parameters=stated)
-        assert len(list(net["target"].parameters())) == 2 * stated
+    with pytest.raises(TypeError, match="True or False"):
+        fr.as_module(module, fr.init(module, {}), {}, frozen_as_parameters=None)
 
 
 @pytest.mark.parametrize("link", [fr.WeightNorm(), fr.LoRA(2)], ids=repr)

@@ -143,7 +143,7 @@ def test_transformers_checkpointing_under_torch_func(name, shell):
 
     def gradients():
         runs.clear()
-        net = fr.as_module(model, fr.clone(originals), transforms, frozen_as_parameters=True)
+        net = fr.as_module(model, fr.clone(originals), transforms)
 
         def loss(params, row):
             row = {key: value[None] for key, value in row.items()}

@@ -54,8 +54,7 @@ def test_every_builtin(cls):
         assert through_json(link) == link
         node = json.loads(fr.transforms_to_json({"w": link}))["transforms"]["items"][0][1]
         assert node["type"] == "builtin"
-        always = {f.name for f in dataclasses.fields(cls) if not f.metadata.get("omit_default")}
-        assert always <= set(node["fields"]) <= always | set(arguments)
+        assert set(node["fields"]) == {field.name for field in dataclasses.fields(cls)}
 
 
 @pytest.mark.parametrize("chain", [(), [], (fr.Mask(),), [fr.WeightNorm(None), fr.Mask()]])
@@ -179,11 +178,6 @@ def test_a_custom_class_and_a_builtin_of_one_name_stay_apart():
 
 
 @dataclass(frozen=True)
-class Grown(fr.Transform):
-    extra: int = dataclasses.field(default=0, metadata={"omit_default": True})
-
-
-@dataclass(frozen=True)
 class WideLoRA(fr.LoRA):
     width: int = 1
 
@@ -193,26 +187,15 @@ class NamedLoRA(fr.LoRA):
         super().__init__(rank, alpha, rank_stabilized=rank_stabilized, name=name, layout=layout)
 
 
-LORA_FIELDS = {"name", "layout", "rank", "alpha", "rank_stabilized"}
+@pytest.mark.parametrize("link", [WideLoRA(2, width=3), NamedLoRA(2, name="a")], ids=repr)
+def test_a_subclass_with_more_fields_or_a_narrower_constructor(link):
+    assert through_json(link, [WideLoRA, NamedLoRA]) == link
 
 
-@pytest.mark.parametrize(
-    ("link", "fields"),
-    [
-        (Grown(), {"name", "layout"}),
-        (Grown(2), {"name", "layout", "extra"}),
-        (fr.LoRA(2), LORA_FIELDS),
-        (fr.DoRA(2), LORA_FIELDS | {"detach_norm"}),
-        (WideLoRA(2, width=3), LORA_FIELDS | {"width"}),
-        (NamedLoRA(2, name="a"), LORA_FIELDS),
-        (fr.as_transform(symmetric, name="a"), {"source", "name", "layout"}),
-        (fr.Mask(layout=fr.Layout(1, 0)), {"out_dim", "in_dim", "groups", "lookup", "known"}),
-    ],
-)
-def test_unused_fields_that_the_first_release_lacks_are_left_out(link, fields):
-    assert through_json(link, [Grown, WideLoRA, NamedLoRA, symmetric]) == link
-    node = json.loads(fr.transforms_to_json({"w": link}))["transforms"]["items"][0][1]
-    assert set((node["fields"]["layout"] or node)["fields"]) == fields
+def test_a_field_that_the_constructor_cannot_restore_is_not_dropped():
+    link = NamedLoRA(2)
+    vars(link)["dropout"] = 0.5
+    assert through_json(link, [NamedLoRA]).dropout == 0.5
 
 
 def test_a_renamed_class_and_a_changed_one():

@@ -1,5 +1,7 @@
 """`one_shot` block by block, against whole passes that compress one block each."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers as hf
@@ -242,3 +244,61 @@ def test_a_later_link_that_does_more_than_add_is_refused(later):
     layer = nn.Linear(8, 8)
     with pytest.raises(ValueError, match="may only add"):
         one_shot(layer, *started(layer, (fr.Quantize(4), later), "weight"), [torch.randn(9, 8)])
+
+
+class Scaled(Block):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.power, self.options = torch.ones(8), 1, SimpleNamespace(power=1)
+        self.register_buffer("shift", torch.zeros(8))
+
+    def forward(self, x):
+        self.spread = x.std(0)
+        return super().forward(x * self.gain ** (self.power * self.options.power) + self.shift)
+
+
+GAIN = torch.linspace(0.1, 3, 8)
+SETTERS = {
+    "a tensor": lambda model, block, x: setattr(block, "gain", GAIN),
+    "in place": lambda model, block, x: block.gain.copy_(GAIN),
+    "a number": lambda model, block, x: vars(block).update(gain=GAIN, power=2),
+    "a buffer": lambda model, block, x: block.shift.add_(GAIN),
+    "from the batch": lambda model, block, x: setattr(block, "gain", model.input[0].exp()),
+    "from a block": lambda model, block, x: setattr(
+        block, "gain", getattr(model.blocks[0], "spread", GAIN)
+    ),
+}
+
+
+class Preparing(Stack):
+    def __init__(self, setter):
+        super().__init__(lambda self, block, x: (setter(self, block, x), block(x))[1])
+        self.blocks = nn.ModuleList([Scaled(), Scaled()])
+
+    def forward(self, x):
+        self.input = x
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("setter", SETTERS)
+def test_a_block_sees_what_its_parent_sets(setter):
+    model, batches = Preparing(SETTERS[setter]).double(), torch.randn(2, 32, 8).double().unbind()
+    start = looped = started(model, fr.Mask())
+    found = one_shot(model, *start, batches, 0.5, blocks="blocks.*")
+    for index in range(2):
+        looped = one_shot(model, *looped, batches, 0.5, only=f"blocks.{index}.*")
+    assert_close(found[0], looped[0], atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "setter",
+    [
+        lambda model, block, x: setattr(block.options, "power", 2),
+        lambda model, block, x: block.up.register_forward_hook(lambda *args: 2 * args[-1]),
+    ],
+    ids=["a helper", "a hook"],
+)
+def test_a_setting_that_cannot_be_recorded_is_refused(setter):
+    model = Preparing(setter)
+    with pytest.raises(ValueError, match=r"the model changes '\w+' in 'blocks\.0'"):
+        one_shot(model, *started(model, fr.Mask()), [torch.randn(9, 8)], 0.5, blocks="blocks.*")

@@ -27,7 +27,7 @@ def packed(module, chain, name="weight"):
 
 
 def shells(*three):
-    return fr.reparametrize(*three), fr.as_module(*three, frozen_as_parameters=True)
+    return fr.reparametrize(*three), fr.as_module(*three)
 
 
 def counting(monkeypatch, owner, name):

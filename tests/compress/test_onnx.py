@@ -22,7 +22,7 @@ def test_a_packed_model_runs_in_onnxruntime_and_stays_small(tmp_path):
     params, buffers = fr.init(model, transforms)
     buffers["3.weight_mask"] = torch.rand(384, 384) < 0.05
     packed = fr.compress.pack(model, (params, buffers), transforms)
-    net = fr.as_module(model, *packed, frozen_as_parameters=True)
+    net = fr.as_module(model, *packed)
     options = {"dynamic_shapes": [{0: "batch"}], "external_data": False, "verbose": False}
     torch.onnx.export(net, (torch.tensor([1, 2]),), file, input_names=["ids"], **options)
 

@@ -83,7 +83,7 @@ def test_every_way_to_run(layer, chain, tmp_path, monkeypatch):
     torch.compiler.reset()
     for net in (
         fr.reparametrize(module, *fr.load(tmp_path / "file")),
-        fr.as_module(module, *after, frozen_as_parameters=True),
+        fr.as_module(module, *after),
         fr.materialize(module, *after),
         torch.compile(fr.reparametrize(module, *after), backend="eager", fullgraph=True),
     ):

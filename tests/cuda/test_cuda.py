@@ -11,14 +11,11 @@ from torch.testing import assert_close
 
 import functional_reparam as fr
 from tests.compress.helpers import SMALL
+from tests.cuda.helpers import CLOSE, on_each_device
 from tests.measure.benchmarks.workloads import resnet20
 from tests.prune.architectures import DenseNet, pixels, shaken
 
-CUDA = pytest.param(
-    "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-)
-pytestmark = pytest.mark.parametrize("device", ["cpu", CUDA])
-CLOSE = {"atol": 5e-3, "rtol": 5e-3}  # cuDNN uses TF32.
+pytestmark = on_each_device
 
 
 @pytest.mark.parametrize("make", [fr.reparametrize, fr.as_module])

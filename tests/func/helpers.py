@@ -5,7 +5,6 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests.measure.derivatives import compositions
-from tests.measure.derivatives.compositions import compositions
 
 
 def looped(f, *batch):

@@ -39,7 +39,7 @@ def test_an_adapter_trains_over_torchao(config, link):
         return net(X), torch.autograd.grad(net(X).sin().sum(), list(leaves))
 
     expected = results(fr.reparametrize(plain, (params, dense), transforms), params.values())
-    net = fr.as_module(model, (params, buffers), transforms, frozen_as_parameters=True)
+    net = fr.as_module(model, (params, buffers), transforms)
     close = {"atol": 1e-4, "rtol": 1e-4}
     assert_close(results(net, net.originals()[0].values()), expected, **close)
     assert_close(
@@ -68,7 +68,7 @@ def test_as_module_can_be_offloaded(link, buffers_too):
     model = mlp()
     originals, transforms = start(model, link)
     expected = fr.reparametrize(model, originals, transforms)(X)
-    net = fr.as_module(model, fr.clone(originals), transforms, frozen_as_parameters=True)
+    net = fr.as_module(model, fr.clone(originals), transforms)
     net = accelerate.cpu_offload(net, "cpu", offload_buffers=buffers_too)
     assert_close([net(X), net(X)], [expected, expected])
 
@@ -98,7 +98,7 @@ def test_opacus_gets_per_sample_gradients(link):
     model = mlp()
     (params, buffers), transforms = start(model, link)
     buffers = {key: value.float() for key, value in buffers.items()}
-    net = fr.as_module(model, (params, buffers), transforms, frozen_as_parameters=True)
+    net = fr.as_module(model, (params, buffers), transforms)
     opacus.GradSampleModule(net, loss_reduction="sum")(X).sin().sum().backward()
 
     def loss(params, x):

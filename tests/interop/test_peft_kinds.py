@@ -186,7 +186,7 @@ def test_dropout_draws_what_pefts_does(use_dora, tmp_path):
     targets = ("line", "plane", "fc", "embed")
     theirs = saved(model, lora(*targets, lora_dropout=0.4, use_dora=use_dora), tmp_path).train()
     originals, transforms = from_peft(model, tmp_path)
-    net = fr.as_module(model, originals, transforms, frozen_as_parameters=True)
+    net = fr.as_module(model, originals, transforms)
     to_peft(model, originals, transforms, tmp_path)
     outputs = []
     for each in (theirs, net, loaded_by_peft(model, tmp_path).train()):

@@ -53,13 +53,19 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows_reads_the_same(encoding, model, folder):
     expected = output(model, folder)
     options = json.loads((folder / CONFIG).read_text()) | {"base_model_name_or_path": "C:\\Zoë"}
     text = json.dumps(options, indent="\t", ensure_ascii=False).replace("\n", "\r\n")
     (folder / CONFIG).write_bytes(text.encode(encoding))
     assert torch.equal(output(model, str(folder)), expected)
+
+
+def test_a_config_in_a_code_page_is_refused(model, folder):
+    (folder / CONFIG).write_text('{"base_model_name_or_path": "Zoë"}', "cp1252")
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        output(model, folder)
 
 
 def test_unknown_fields_change_nothing(model, folder):

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from tests.compress.helpers import mixtral, tokens_by_expert
+from tests.compress.helpers import SMALL, mixtral, tokens_by_expert
 from tests.measure.architectures import batches, catalogue
 
 N = 4
@@ -147,8 +147,6 @@ def test_a_mask_that_cannot_be_matched_is_reported(measure):
         measure(plain, (x, REAL[:, :3]))
     with pytest.raises(ValueError, match=r"fits each of 'x'.*'other'"):
         measure(plain, (x, REAL, x))
-    with pytest.warns(UserWarning, match="does not say which tokens are padding"):
-        measure(plain, (x, REAL[:, None]))
     with pytest.warns(UserWarning, match=r"'layer\.weight' does not come from the batch"):
         measure(Around(lambda layer, x, mask: x + layer(torch.eye(N))), (x, REAL))
 
@@ -176,3 +174,58 @@ def test_a_weight_and_the_one_that_from_makes_of_it():
     found = fr.compress.hessians(model, fr.init(model, transforms), transforms, [x], progress=False)
     hidden = model[0](x)
     assert_close(found, {"0.weight": x.T @ x, "1.weight": hidden.T @ hidden})
+
+
+CAUSAL = torch.ones(N, N).tril().bool()
+
+
+def additive(mask, hidden):
+    return torch.zeros(mask.shape).masked_fill(~mask, hidden)
+
+
+SPELLINGS = {
+    "floats": lambda real: real.float(),
+    "segments": lambda real: 2 * real.long(),
+    "additive": lambda real: additive(real, -1e4),
+    "minus infinity": lambda real: additive(real, -torch.inf),
+    "one query": lambda real: additive(real, -1e9)[:, None, None],
+    "no heads": lambda real: real[:, None] & real[..., None],
+    "causal": lambda real: real[:, None, None] & CAUSAL,
+    "sliding": lambda real: (real[:, None, None] & CAUSAL.triu(-1)).expand(N, N, N, N),
+    "causal, additive": lambda real: additive(real[:, None, None] & CAUSAL, torch.finfo().min),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("real", [REAL, REAL.flip(1), REAL | True], ids=["right", "left", "none"])
+def test_each_spelling_of_a_mask(spelling, real):
+    x = torch.randn(N, N, N)
+    found = hessian(Around(FORMS["time first"]), (x, SPELLINGS[spelling](real)))
+    assert_close(found, x[real].T @ x[real])
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+def test_a_mask_of_four_dimensions_in_a_language_model(implementation):
+    config = hf.LlamaConfig(**SMALL, attn_implementation=implementation)
+    model, ids = hf.LlamaModel(config).eval(), torch.randint(16, (N, N))
+    given = three(model, "layers.0.mlp.down_proj.weight")
+    padded = [{"input_ids": ids, "attention_mask": SPELLINGS["causal, additive"](REAL)}]
+    alone = [ids[row, None, :n] for row, n in enumerate(LENGTHS)]
+    assert_close(*[fr.compress.hessians(*given, each, progress=False) for each in (padded, alone)])
+
+
+LEFT_PADDED = REAL.flip(1)[:, None] & CAUSAL
+UNREADABLE = {
+    "a bias": additive(REAL, -0.5),
+    "padding sees itself": (REAL[:, None] & CAUSAL) | torch.eye(N).bool(),
+    "left padding sees itself": LEFT_PADDED | torch.eye(N).bool(),
+    "padding sees everything": LEFT_PADDED | ~LEFT_PADDED.any(-1, keepdim=True),
+    "fewer queries": REAL[:, None].expand(N, 2, N),
+    "a dict": {"full_attention": REAL},
+}
+
+
+@pytest.mark.parametrize("case", UNREADABLE)
+def test_a_mask_that_does_not_say_what_is_padding(case):
+    with pytest.raises(ValueError, match=r"attention_mask.*Pass a mask of shape \(batch, length"):
+        hessian(Around(FORMS["plain"]), (torch.randn(N, N, N), UNREADABLE[case]))

@@ -1,7 +1,9 @@
 """`rows=` against a loop over single samples, with sizes that coincide."""
 
+import collections
 import contextlib
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -12,7 +14,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import functional_reparam as fr
-from functional_reparam._samples.rows.places import RowTracer
+from functional_reparam._samples.rows.row_tracer import RowTracer
 
 N = 4
 ROWS = torch.tensor([2, -1, 0, 2])
@@ -305,12 +307,203 @@ def test_a_shared_argument_that_is_as_long_as_the_batch(join):
     assert_close(net(x, positions.expand(N, N)), expected)
 
 
-def test_all_pairs_of_two_arguments_may_be_compared():
-    model = Around(lambda m, a, b: m.layer(a)[:, None] - m.layer(b))
-    a, b, originals = torch.randn(N, N), torch.randn(N, N), stacked(model, LORA)
-    plain = Around(lambda m, x: m.layer(x), model.layer)
-    expected = loop(plain, originals, LORA, a)[:, None] - loop(plain, originals, LORA, b)
+CROSSINGS = {
+    "a product": lambda m, x, table: x @ m.layer(table).T,
+    "the other side": lambda m, x, table: m.layer(x) @ table.T,
+    "all pairs": lambda m, x, table: m.layer(x)[:, None] - m.layer(table),
+    "distances": lambda m, x, table: torch.cdist(x, m.layer(table)),
+    "pooled": lambda m, x, table: x + m.layer(table).mean(0),
+    "looked up": lambda m, x, table: m.other(x).softmax(-1) @ m.layer(table),
+    "attended": lambda m, x, table: F.scaled_dot_product_attention(
+        x[None, None], *[m.layer(table)[None, None]] * 2
+    )[0, 0],
+    "in one pass": lambda m, x, table: torch.inner(*m.layer(torch.cat([x, table])).chunk(2)),
+}
+
+
+@pytest.mark.parametrize("case", CROSSINGS)
+def test_a_second_argument_may_be_a_table_that_all_rows_share(case):
+    model = Around(CROSSINGS[case])
+    net = fr.reparametrize(model, stacked(model, LORA), LORA, rows=ROWS)
+    with pytest.raises(RuntimeError, match=r"'layer\.weight'.*expand it to the batch"):
+        net(torch.randn(N, N), torch.randn(N, N))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x, table: torch.einsum("bi,bci->bc", x, m.layer(table)),
+        lambda m, x, other: torch.stack([m.layer(x), m.layer(other[:, 0])], 1),
+        lambda m, x, other: torch.sub(*m.layer(torch.cat([x, other[:, 0]])).chunk(2)),
+    ],
+    ids=["an expanded table", "side by side", "in one pass"],
+)
+def test_two_arguments_that_are_both_the_batch(function):
+    check(Around(function), LORA, torch.randn(N, N), torch.randn(N, N, N))
+
+
+def test_arguments_that_have_met_row_by_row_may_then_cross():
+    def function(m, a, b):
+        return (m.layer(a) + b) @ b.T
+
+    model, a, b = Around(function), torch.randn(N, N), torch.randn(N, N)
+    originals, plain = stacked(model, LORA), Around(lambda m, x: m.layer(x), model.layer)
+    expected = (loop(plain, originals, LORA, a) + b) @ b.T
     assert_close(fr.reparametrize(model, originals, LORA, rows=ROWS)(a, b), expected)
+
+
+SLOTS = {
+    "attended": lambda m, x, slots: (x @ slots.T).softmax(-1) @ m.layer(slots),
+    "as keys": lambda m, x, slots: x @ m.layer(slots).T,
+    "fused": lambda m, x, slots: F.scaled_dot_product_attention(
+        x[None, None], *[m.layer(slots)[None, None]] * 2
+    )[0, 0],
+    "pooled": lambda m, x, slots: x * m.layer(slots).amax(0),
+}
+
+
+@pytest.mark.parametrize("case", SLOTS)
+@pytest.mark.parametrize("start", [torch.randn, torch.ones])
+def test_a_learned_tensor_with_as_many_rows_as_the_batch(case, start):
+    model = Around(lambda m, x: SLOTS[case](m, x, m.slots))
+    model.slots = nn.Parameter(start(N, N))
+    with pytest.raises(RuntimeError, match=r"'layer\.weight'.*all rows share"):
+        fr.reparametrize(model, stacked(model, LORA), LORA, rows=ROWS)(torch.randn(N, N))
+
+
+def test_a_learned_tensor_that_is_returned_beside_the_batch():
+    model = Around(lambda m, x: (x, m.layer(m.other.weight)))
+    with pytest.raises(RuntimeError, match="all rows share"):
+        fr.reparametrize(model, stacked(model, LORA), LORA, rows=ROWS)(torch.randn(N, N))
+
+
+def turned_if(flag, m, x):
+    return m.encode(x) if flag else m.layer(x)
+
+
+def chosen_if(flag, m, x):
+    """Both ways call the same functions, and differ only in the tensor that they pass on."""
+    both = x.clone(), x.transpose(0, 1).clone()
+    y = m.layer(both[flag])
+    return (y.clone(), y.transpose(0, 1))[flag]
+
+
+def swapped_if(flag, m, x):
+    """Both ways differ only in a number."""
+    dim = 1 if flag else 0
+    return m.layer(x.transpose(0, dim)).transpose(0, dim)
+
+
+FLAGS = {
+    "data": lambda m, x, switch: bool(x.mean() > 1),
+    "a list of data": lambda m, x, switch: x.flatten().tolist()[0] > 5,
+    "an attribute": lambda m, x, switch: m.flag,
+    "a closure": lambda m, x, switch: switch[0],
+}
+
+
+@pytest.mark.parametrize("way", [turned_if, chosen_if, swapped_if])
+@pytest.mark.parametrize("cause", FLAGS)
+def test_a_branch_that_goes_the_other_way(way, cause, traces):
+    switch = [False]
+    model = Around(lambda m, x: way(FLAGS[cause](m, x, switch), m, x))
+    model.flag = False
+    originals, plain = stacked(model, LORA), Around(lambda m, x: m.layer(x), model.layer)
+    net = fr.reparametrize(model, originals, LORA, rows=ROWS)
+    for flag in (False, False, True, False, True):
+        model.flag = switch[0] = flag
+        x = torch.randn(N, N, N) + 10 * flag
+        assert_close(net(x), loop(plain, originals, LORA, x), atol=1e-4, rtol=1e-4)
+    assert len(traces) == 2
+
+
+def by_data(m, x, *more):
+    return turned_if(bool(x.mean() > 1), m, x)
+
+
+def test_a_new_branch_repeats_no_draw_hook_or_write():
+    def noisy(m, x):
+        return by_data(m, x + torch.rand_like(x) / 9)
+
+    model, x = Around(noisy), torch.randn(N, N, N)
+    net = fr.reparametrize(model, stacked(model, LORA), LORA, rows=ROWS)
+    net(x)
+    outputs = [(torch.manual_seed(1), net(x + 3))[1] for _ in ("started again", "remembered")]
+    assert_close(*outputs)
+
+    calls = []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    net(x), net(x), net(x + 3)
+    assert len(calls) == 3
+
+    def logs(m, x, log):
+        log.append(1)
+        return by_data(m, x)
+
+    model = Around(logs)
+    net = fr.reparametrize(model, stacked(model, LORA), LORA, rows=ROWS)
+    for shift, kind in itertools.product((0, 3), (list, collections.deque)):
+        net(x + shift, log := kind())
+        assert len(log) == 1
+
+
+def test_a_new_branch_that_has_written_an_argument():
+    model = Around(lambda m, x: m.encode(x.add_(1)) if x.mean() > 1 else m.layer(x))
+    originals, x = stacked(model, LORA), torch.randn(N, N, N)
+    net = fr.reparametrize(model, originals, LORA, rows=ROWS)
+    net(x)
+    with pytest.raises(RuntimeError, match="already changed one of its arguments"):
+        net(x + 3)
+    assert_close(net(x + 3), loop(model, originals, LORA, x + 3))
+
+
+@pytest.mark.parametrize("source", ["a draw", "a buffer"])
+def test_an_order_that_may_change_is_never_taken_on_trust(source):
+    def function(m, x):
+        order = m.order if source == "a buffer" else torch.rand(2).argsort()
+        return m.layer(x[order])
+
+    model = Around(function)
+    model.register_buffer("order", torch.arange(2))
+    stacks, buffers = stacked(model, LORA)
+    net = fr.reparametrize(model, (stacks, buffers), LORA, rows=ROWS[:2])
+    torch.manual_seed(0)  # The first order that it draws is the plain one.
+    net(torch.randn(2, N, generator=torch.Generator()))
+    buffers["order"] = torch.tensor([1, 0])
+    with pytest.raises(RuntimeError, match="no dimension holds"):
+        for _ in range(20):
+            net(torch.randn(2, N))
+
+
+def test_a_compiled_call_takes_no_places_from_another_branch():
+    model, x = Around(by_data), torch.randn(N, N, N)
+    originals = stacked(model, LORA)
+    net = fr.reparametrize(model, originals, LORA, rows=ROWS)
+    net(x)
+    compiled = torch.compile(lambda x: net(x), backend="eager")
+    for each in (x + 3, x, x + 3):
+        assert_close(compiled(each), loop(model, originals, LORA, each), atol=1e-4, rtol=1e-4)
+
+    model = Around(lambda m, x: turned_if(m.flag, m, x))
+    model.flag = False
+    net = fr.reparametrize(model, originals := stacked(model, LORA), LORA, rows=ROWS)
+    net(x)
+    compiled = torch.compile(lambda x: net(x), backend="eager")
+    for model.flag in (False, True):
+        assert_close(compiled(x), loop(model, originals, LORA, x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "link", [fr.LoRA(2), fr.DoRA(2), fr.IA3(), fr.IA3("in"), fr.Shift()], ids=repr
+)
+@pytest.mark.parametrize("rows", [ROWS, ROWS.abs()], ids=["with the base", "without"])
+def test_autocast_gives_the_dtype_of_the_layer(link, rows):
+    model, transforms, x = Around(Around.encode), {"layer.weight": link}, torch.randn(N, N, N)
+    originals = stacked(model, transforms)
+    with torch.autocast("cpu"):
+        found = fr.reparametrize(model, originals, transforms, rows=rows)(x)
+        expected = loop(model, originals, transforms, x, rows=rows)
+    assert_close(found, expected, atol=0.05, rtol=0.05)
 
 
 def test_a_whole_head_a_norm_and_tokens_for_each_row():

@@ -151,7 +151,7 @@ def test_frozen_weights_as_parameters():
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).requires_grad_(False)
     transforms = {"0.weight": (fr.Mask(), fr.LoRA(1))}
     params, buffers = fr.init(model, transforms)
-    net = fr.as_module(model, (params, buffers), transforms, frozen_as_parameters=True)
+    net = fr.as_module(model, (params, buffers), transforms)
     frozen = [key for key, weight in net.named_parameters() if not weight.requires_grad]
     assert frozen == ["0.weight", "0.bias", "1.weight", "1.bias"]
     assert [part.keys() for part in net.originals()] == [params.keys(), buffers.keys()]

@@ -16,7 +16,7 @@ X = torch.linspace(-1, 1, 12).view(2, 6)
 
 def both(module, transforms, originals=None):
     originals = originals or fr.init(module, transforms)
-    net = fr.as_module(module, fr.clone(originals), transforms, frozen_as_parameters=True)
+    net = fr.as_module(module, fr.clone(originals), transforms)
     return fr.reparametrize(module, originals, transforms, return_updates=True), net
 
 

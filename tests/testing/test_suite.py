@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 import functional_reparam as fr
 from functional_reparam.testing import check_transform
@@ -36,7 +35,7 @@ class Adapter(fr.Transform):
     def forward(self, x, own, ctx):
         return x + own["b"] @ (own["a"].detach() if self.mistake == "gradient" else own["a"])
 
-    def linear(self, x, own, ctx, input, bias):
+    def on_input(self, x, own, ctx, input, bias):
         hidden = input @ own["a"].mT
         if self.mistake == "linear value":
             hidden = 2 * hidden
@@ -47,7 +46,7 @@ class Adapter(fr.Transform):
         if self.mistake == "linear vmap" and input.abs().sum() < 0:
             hidden = -hidden
         bias = None if self.mistake == "linear bias" else bias
-        return functional.linear(input, x, bias) + hidden @ own["b"].mT
+        return x(input, bias) + hidden @ own["b"].mT
 
 
 @dataclass(frozen=True)
@@ -198,8 +197,8 @@ WRONG = [
     ("stackable", Stacking("name"), {}, "training=False, the result"),
     ("stackable", Stacking("state"), {}, "training=True, mean"),
     ("stackable", (fr.Mask(), Stacking("second order")), {}, "a second derivative"),
-    ("linear", Adapter("linear value"), {}, r"linear\(\) against forward\(\)"),
-    ("linear", Adapter("linear bias"), {}, r"linear\(\) against forward\(\)"),
+    ("linear", Adapter("linear value"), {}, r"on_input\(\) against forward\(\)"),
+    ("linear", Adapter("linear bias"), {}, r"on_input\(\) against forward\(\)"),
     ("linear", Adapter("linear input gradient"), {}, "a first derivative"),
     ("linear", Adapter("linear second order"), {}, "a second derivative"),
     ("linear", Adapter("linear vmap"), {}, "vmap"),

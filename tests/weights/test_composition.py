@@ -158,9 +158,7 @@ def test_outputs_gradients_and_state(case, lazy):
     params = fr.apply(lambda t: t + 0.3 * torch.randn_like(t), params)
     buffers |= {k: torch.rand(v.shape) < 0.8 for k, v in buffers.items() if v.dtype == torch.bool}
     options = {"lazy": lazy, "generator": torch.Generator().manual_seed(1)}
-    net = fr.as_module(
-        model, fr.clone((params, buffers)), transforms, **options, frozen_as_parameters=True
-    )
+    net = fr.as_module(model, fr.clone((params, buffers)), transforms, **options)
     plain, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)
     plain.is_checkpointed, expected_state = False, fr.clone(buffers)
 

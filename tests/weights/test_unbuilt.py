@@ -72,7 +72,7 @@ def test_acting_links_equal_the_built_weight(layer, chain):
     module, originals, transforms, x = case(layer, chain)
     built = torch.func.functional_call(module, fr.derive(module, originals, transforms), x)
     expected = with_gradients(built, originals[0])
-    net = fr.as_module(module, originals, transforms, frozen_as_parameters=True)
+    net = fr.as_module(module, originals, transforms)
     assert_close(with_gradients(net(x), {k: net.get_parameter(k) for k in originals[0]}), expected)
     for lazy in (False, True):
         output = fr.reparametrize(module, originals, transforms, lazy=lazy)(x)
@@ -82,7 +82,7 @@ def test_acting_links_equal_the_built_weight(layer, chain):
 @each_layer
 def test_adapters_build_nothing_of_the_weights_size(layer):
     module, originals, transforms, x = case(layer, CHAINS[0])
-    net = fr.as_module(module, originals, transforms, frozen_as_parameters=True)
+    net = fr.as_module(module, originals, transforms)
     for call in (net, fr.reparametrize(module, originals, transforms)):
         with Shapes() as shapes:
             call(x).sum().backward()
@@ -227,17 +227,18 @@ def test_dropout_is_never_skipped(make):
         fr.init(nn.Embedding(3, 3), {"weight": lora})
 
 
-def test_a_subclass_with_its_own_dropout_drops_once():
+def test_a_subclass_may_change_the_default_of_dropout():
     @dataclasses.dataclass(frozen=True)
     class Mine(fr.LoRA):
         dropout: float = 0.5
 
-        def linear(self, x, own, ctx, input, bias):
-            return super().linear(x, own, ctx, input * self.dropout, bias)
-
     module, originals, transforms, x = case("linear", Mine(2))
-    found = fr.reparametrize(module, originals, transforms)(x)
-    assert_close(found, fr.materialize(module, originals, transforms)(x / 2))
+    outputs = []
+    for links in (transforms, dict.fromkeys(transforms, fr.LoRA(2, dropout=0.5))):
+        torch.manual_seed(1)
+        outputs.append(fr.reparametrize(module, originals, links, training=True)(x))
+    assert_close(*outputs)
+    assert not torch.allclose(outputs[0], fr.materialize(module, originals, transforms)(x))
 
 
 class Saves(nn.Sequential):

@@ -14,6 +14,7 @@ from ..._base.errors import listing
 from ..._base.tensors import tensors_in
 from ..tracing.labels import HINT, OWN, POOLED, REAL, SHARED, UNKNOWN, compact, is_padding, reduce
 from ..tracing.tracer import Tracer
+from .masks import real_tokens
 
 # The keywords that each mask goes with, in the interface of transformers.
 _COVERED = {
@@ -66,7 +67,8 @@ class Padding(Tracer):
                 self.write(tensor, label)
             return batch.batch
         named = _by_name(module, batch)
-        masks = {key: named[key] != 0 for key in _COVERED if _is_mask(key, named.get(key))}
+        given = [key for key in _COVERED if named.get(key) is not None]
+        masks = {key: real_tokens(key, named[key]) for key in given}
         _add_targets(module, named, masks)
         if not any(private.any_in_batch(~mask) for mask in masks.values()):
             return None
@@ -85,8 +87,9 @@ class Padding(Tracer):
                 for name in _covered(key, real, named):
                     label = tokens.view(*real.shape, *[1] * (named[name].ndim - 2))
                     self.write(named[name], OWN + label)
-                if isinstance(named.get(key), Tensor):
-                    self.write(named[key], HINT + tokens)
+                if key in given and real.shape == (len(named[key]), named[key].shape[-1]):
+                    by_key = tokens.view(len(real), *[1] * (named[key].ndim - 2), -1)
+                    self.write(named[key], HINT + by_key)
         return named
 
     def is_real(self, x: Tensor, dims: list[int] | None, name: str) -> Tensor:
@@ -159,16 +162,6 @@ def _by_name(module: nn.Module, batch: Any) -> dict[str, Any]:
     parameters = list(_parameters(module).values())[: len(batch)]
     names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
     return dict(zip(names, batch, strict=True)) if len(names) == len(batch) else {}
-
-
-def _is_mask(key: str, mask: Any) -> bool:
-    if isinstance(mask, Tensor) and mask.ndim != 2:
-        warnings.warn(
-            f"{key} has shape {tuple(mask.shape)}, not (batch, length), so it does not say which "
-            f"tokens are padding, and all count. {_WAY_OUT}.",
-            stacklevel=2,
-        )
-    return isinstance(mask, Tensor) and mask.ndim == 2
 
 
 def _add_targets(module: Any, named: dict[str, Any], masks: dict[str, Tensor]) -> None:

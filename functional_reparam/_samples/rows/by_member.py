@@ -1,7 +1,7 @@
 """Running a layer once for each member, where its adapters cannot act on its input."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,11 +11,9 @@ from ..._base.protocol import Context, Tensors
 from ..._modules.operations import Convolution, operation_of
 from ..._weights.chain import Chain
 from ..._weights.deferred.readers import Absent
-from .members import adapter_keys
+from .locators import Locator
+from .members import Choice, adapter_keys
 from .places import Place, refusal
-
-if TYPE_CHECKING:
-    from .batch import MixedBatch
 
 
 def by_row(flags: Tensor, like: Tensor) -> Tensor:
@@ -40,9 +38,14 @@ class ByMember:
     """The forward of a layer that runs on the rows of each member with that member's weights."""
 
     def __init__(
-        self, batch: "MixedBatch", layer: nn.Module, sources: list[tuple[Chain, Tensors, Context]]
+        self,
+        choice: Choice,
+        locator: Locator,
+        layer: nn.Module,
+        sources: list[tuple[Chain, Tensors, Context]],
     ) -> None:
-        self.batch, self.sources, self.name = batch, sources, sources[0][0].name
+        self.choice, self.locator = choice, locator
+        self.sources, self.name = sources, sources[0][0].name
         self.layer: Any = weakref.ref(layer)  # A cycle would keep the derived weights alive.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -53,17 +56,17 @@ class ByMember:
         if isinstance(operation, Convolution):
             leading = x.ndim - operation.dims - 1
         elif operation is not None:
-            leading = x.ndim - (not operation.layout.lookup)
+            leading = x.ndim if operation.layout.lookup else x.ndim - 1
         else:  # Other layers are known to treat each sample alone only in the first dimension.
             is_norm = type(layer) in (nn.LayerNorm, nn.RMSNorm)
             leading = x.ndim - len(layer.normalized_shape) if is_norm else min(x.ndim - 1, 1)
-        return self.batch.in_place(self.name, x, leading, lambda place: self._run(place, x))
+        return self.locator.layer(self.name, x, leading, lambda place: self._run(place, x))
 
     def _run(self, place: Place, x: Tensor) -> Tensor:
-        chosen, inputs = self.batch.chosen, place.split(x, self.batch.count)
+        chosen, inputs = self.choice.chosen, place.split(x, self.choice.count)
         together = Place(place.dim, place.rounds)
         if chosen is None:  # Without the values, each member takes all rows.
-            members, index = len(next(iter(self.batch.stacks.values()))), self.batch.index
+            members, index = len(next(iter(self.choice.stacks.values()))), self.choice.index
             found = self._member(-1, together, inputs)
             for member in range(members):
                 own = self._member(member, together, inputs, index == member)
@@ -97,7 +100,7 @@ class ByMember:
 
     def _build(self, chain: Chain, given: Tensors, ctx: Context, member: int) -> Tensor:
         """Return one member's weight, or for -1 the weight without adapters."""
-        stacks, stop = self.batch.stacks, len(chain.links)
+        stacks, stop = self.choice.stacks, len(chain.links)
         while member < 0 and stop and adapter_keys(chain, chain.links[stop - 1]):
             stop -= 1
         own = {key: stacks[key][member] for key in given if key in stacks}

@@ -31,8 +31,7 @@ def _trainable_keys(chain: Chain, link: Link) -> list[str]:
 
 def member_keys(chain: Chain, link: Link) -> list[str]:
     """Return the trainable keys of a link that can act on its layer's input."""
-    acts = link.transform.on_input is not None or link.transform.linear is not None
-    return _trainable_keys(chain, link) if acts else []
+    return [] if link.transform.on_input is None else _trainable_keys(chain, link)
 
 
 def adapter_keys(chain: Chain, link: Link) -> list[str]:
@@ -86,6 +85,27 @@ def check_members(plan: Plan, tensors: Tensors, strict: bool, rows: object) -> T
     if private.has_values(rows) and private.any_in_batch((rows < -1) | (rows >= count)):
         raise ValueError(f"rows must lie from -1 to {count - 1}, since there are {count} members.")
     return checked | stacks
+
+
+class Choice:
+    """Which member each row uses.
+
+    Attributes:
+        index: One member for each row, or -1 for none.
+        count: The number of rows.
+        chosen: The values of `index`, where Python can read them.
+        has_base: Whether some row may go without adapters.
+        stacks: By key, the tensors that hold all members.
+    """
+
+    def __init__(self, plan: Plan, tensors: Tensors, index: Tensor) -> None:
+        self.index, self.count = index, len(index)
+        self.chosen: list[int] | None = None
+        if private.has_values(index) and not private.batch_levels(index):
+            with private.untransformed():
+                self.chosen = private.unwrapped(index).tolist()
+        self.has_base = self.chosen is None or -1 in self.chosen
+        self.stacks = {key: tensors[key] for key in stacked_keys(plan, tensors)}
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Remembering the places that a traced call has found, for later calls of its kind."""
+"""Remembering the places that traced calls have found, since tracing is slow."""
 
 import operator
 import weakref
@@ -9,27 +9,84 @@ from torch import Tensor, nn
 
 from ..._base.tensors import tensors_in
 from ..._base.torch_private import constant_while_tracing
+from ..._modules.replica.references import ATOMS
 from ..._modules.survey import Survey
 from .places import Place, Places
 
-_MOST_KINDS = 1024  # For one module.
+_MOST_KINDS, _MOST_PLACES = 1024, 200_000  # For one module.
+_MOST_CREDIT = 4
+
+
+class Memory:
+    """What is known of a module's calls, for as long as its structure stays the same.
+
+    Attributes:
+        places: By the hash of the route up to a layer, the place of the rows in its input.
+        ends: The hash of each whole route that was traced.
+    """
+
+    def __init__(self) -> None:
+        self.places: dict[int, Place] = {}
+        self.ends: set[int] = set()
+        self._credit: dict[Hashable, int] = {}
+        # By kind of call and the module's settings. None where two traces disagree.
+        self._for_compiler: dict[Hashable, Places | None] = {}
+
+    def expects_known_route(self, kind: Hashable) -> bool:
+        """Return whether to try a call without tracing. If the route is new, it runs twice."""
+        return self._credit.get(kind, 0) > 0
+
+    def count_route(self, kind: Hashable, was_known: bool) -> None:
+        """Note whether a call has kept to a known route."""
+        credit = self._credit.get(kind, 0) + (1 if was_known else -1)
+        self._credit[kind] = min(max(credit, 0), _MOST_CREDIT)
+
+    def distrust(self, kind: Hashable) -> None:
+        """Have the next call of this kind traced."""
+        self._credit[kind] = 0
+
+    def add_route(self, kind: Hashable, places: dict[int, Place], end: int) -> None:
+        """Keep what a traced call has found."""
+        if len(self._credit) > _MOST_KINDS or len(self.places) > _MOST_PLACES:
+            for known in (self.places, self.ends, self._credit):
+                known.clear()
+        self.places.update(places)
+        self.ends.add(end)
+        self._credit.setdefault(kind, 2)
+
+    def add_for_compiler(self, module: nn.Module, kind: Hashable, places: Places | None) -> None:
+        """Keep places by the shapes of the layers' inputs, which is all that a graph can use."""
+        if len(self._for_compiler) > _MOST_KINDS:
+            self._for_compiler.clear()
+        key = kind, _settings(module)
+        known = self._for_compiler.get(key, {})
+        if known is None or places is None or any(known.get(k, p) != p for k, p in places.items()):
+            self._for_compiler[key] = None
+        else:
+            self._for_compiler[key] = known | places
+
+    def for_compiler(self, module: nn.Module, kind: Hashable) -> Places | None:
+        """Return those places. If there are none, have the next eager calls traced."""
+        places = self._for_compiler.get((kind, _settings(module)))
+        if places is None:
+            self._credit.clear()
+        return places
+
+
 # What each module's last eager call knew. A survey remembers nothing while it is compiled.
-_LATEST: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Places]] = weakref.WeakKeyDictionary()
+_LATEST: weakref.WeakKeyDictionary[nn.Module, Memory] = weakref.WeakKeyDictionary()
 
 
-def _nothing(survey: Survey) -> dict[Hashable, Places]:
-    return {}
+def _new_memory(survey: Survey) -> Memory:
+    return Memory()
 
 
-def remembered(survey: Survey) -> dict[Hashable, Places]:
-    """Return the places by kind of call, for as long as the module's structure stays the same."""
-    known = _LATEST[survey.modules[0]] = survey.fact(_nothing)
-    if len(known) > _MOST_KINDS:
-        known.clear()
-    return known
+def memory_for(survey: Survey) -> Memory:
+    memory = _LATEST[survey.modules[0]] = survey.fact(_new_memory)
+    return memory
 
 
-def for_compiler(module: nn.Module, kind: Hashable) -> Places | None:
+def places_for_compiler(module: nn.Module, kind: Hashable) -> Places | None:
     """Return the places that an eager call of this kind has found, if there was one."""
     found = _as_constants(module, kind)
     return None if found is None else {key: Place(*place) for key, place in found}
@@ -37,19 +94,36 @@ def for_compiler(module: nn.Module, kind: Hashable) -> Places | None:
 
 @constant_while_tracing
 def _as_constants(module: nn.Module, kind: Hashable) -> tuple[Any, ...] | None:
-    places = _LATEST.get(module, {}).get(kind)
+    memory = _LATEST.get(module)
+    places = None if memory is None else memory.for_compiler(module, kind)
     return None if places is None else tuple((key, tuple(place)) for key, place in places.items())
 
 
+def _settings(module: nn.Module) -> int:
+    """Return a hash of the plain values in the modules, and in helpers such as their configs."""
+    holders: dict[int, Any] = {}
+    for each in module.modules():
+        for value in (each, *vars(each).values()):
+            if isinstance(getattr(value, "__dict__", None), dict):
+                holders[id(value)] = value
+    values = [value for holder in holders.values() for value in vars(holder).values()]
+    plain = [
+        value
+        for value in values
+        if type(value) in ATOMS or (type(value) in (tuple, list) and set(map(type, value)) <= ATOMS)
+    ]
+    return hash(repr(plain))
+
+
 def signature(value: Any) -> Hashable:
-    """Return all that the places may depend on, of a call's arguments and options."""
+    """Return the shapes and plain values in a call's arguments and options."""
     if isinstance(value, Tensor):
         return tuple([operator.index(size) for size in value.shape])  # A compiler fixes each.
     if isinstance(value, Mapping):
         return tuple([(str(key), signature(item)) for key, item in value.items()])
     if isinstance(value, (list, tuple)):
         return tuple([signature(item) for item in value])
-    if value is None or isinstance(value, (bool, int, str)):
+    if value is None or isinstance(value, (bool, int, float, str)):
         return value
     shapes = [tuple(tensor.shape) for tensor in tensors_in(value)]
     return type(value).__name__, tuple(shapes)

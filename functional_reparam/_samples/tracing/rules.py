@@ -5,73 +5,17 @@ broadcasts to each, or a list with one for each of the first.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._base.tensors import tensors_in
 from ..._base.torch_private import argument_names
 from .labels import HINT, LEFT, MIXED, OWN, POOLED, SHARED, UNKNOWN, clash, compact, reduce
-
-
-@dataclass
-class Step:
-    """One operator that has run.
-
-    Attributes:
-        func: The operator.
-        given: Its arguments by name, in order.
-        results: The tensors that it returned.
-        label: Gives an argument's label, in its shape.
-        by_token: Whether the labels are tokens, which meet as a matter of course, or samples.
-        has_met: Whether labels of two arguments were compared.
-        has_clashed: Whether they disagreed.
-        indices: The tensors whose values decided where entries of different labels went.
-    """
-
-    func: Any
-    given: dict[str, Any]
-    results: list[Tensor]
-    label: Callable[[Tensor], Tensor]
-    by_token: bool
-    has_met: bool = False
-    has_clashed: bool = False
-    indices: tuple[Tensor, ...] = ()
-
-    @property
-    def name(self) -> str:
-        return str(self.func.overloadpacket.__name__).strip("_")
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        values = [value for name, value in self.given.items() if name != "out"]
-        lists = [value if isinstance(value, (list, tuple)) else [value] for value in values]
-        return [item for items in lists for item in items if isinstance(item, Tensor)]
-
-    def merge(self, first: Tensor, *others: Tensor, is_product: bool = False) -> Tensor:
-        """Return the label of what is computed from entries with these labels."""
-        for other in others:
-            top = torch.maximum(first, other)
-            if (torch.minimum(first, other) >= LEFT).any():
-                self.has_met, clashes = True, clash(first, other)
-                self.has_clashed = self.has_clashed or bool(clashes.any())
-                if self.by_token and is_product:
-                    top = torch.where(clashes, first % (OWN - LEFT) + LEFT, top)
-                else:
-                    top = top.masked_fill(clashes, UNKNOWN if self.by_token else MIXED)
-            elif self.by_token:
-                top = top.masked_fill(clash(first, other), UNKNOWN)
-            first = top
-        return first
-
-    def rerun(self, /, **changed: Any) -> Tensor:
-        """Run the operator on labels, in place of these arguments."""
-        given = {k: v for k, v in self.given.items() if k not in ("out", "sparse_grad")} | changed
-        packet = getattr(torch.ops.aten, self.func.overloadpacket.__name__.rstrip("_"))
-        result: Tensor = packet(*given.values())
-        return result
+from .step import Step
 
 
 def _entrywise(step: Step) -> Tensor:
@@ -201,6 +145,24 @@ def _layer_norm(step: Step) -> list[Tensor]:
 def _product(step: Step) -> Tensor:
     tensors = step.tensors[:2] if "grouped" in step.name else step.tensors
     *added, left, right = map(step.label, tensors)
+    return _multiplied(step, left, right, added)
+
+
+def _linear(step: Step) -> Tensor:
+    """Follow `linear`, which MPS keeps whole."""
+    x, weight, *bias = map(step.label, step.tensors)
+    if x.ndim == 1:
+        return _multiplied(step, x[None], weight.t(), bias)[0]
+    return _multiplied(step, x, weight.t(), bias)
+
+
+def _encoded_product(step: Step) -> Tensor:
+    """Follow a product with a weight that is packed, scaled or sparse in a layout of its own."""
+    x, weight = map(step.label, step.tensors[:2])
+    return _unknown(step) if weight.any() else reduce(x, [-1], UNKNOWN)
+
+
+def _multiplied(step: Step, left: Tensor, right: Tensor, added: list[Tensor]) -> Tensor:
     if right.ndim == 1:
         label = step.merge(reduce(left, [-1]).squeeze(-1), reduce(right, [0]).squeeze(0))
     elif right.ndim > left.ndim:  # Tokens, sorted by the expert that takes them.
@@ -214,16 +176,27 @@ def _product(step: Step) -> Tensor:
 
 
 def _attention(step: Step) -> list[Tensor]:
-    query, key, value = map(step.label, step.tensors[:3])
+    return [_attended(step, *map(step.label, step.tensors[:3]))]
+
+
+def _attention_with_heads_last(step: Step) -> list[Tensor]:
+    """Follow CUDA's own kernels, which take (batch, tokens, heads, width)."""
+    if any(isinstance(step.given.get(name), Tensor) for name in ("cum_seq_q", "cu_seqlens_q")):
+        return [_unknown(step)]  # The sequences lie in one row.
+    labels = [step.label(tensor).transpose(1, 2) for tensor in step.tensors[:3]]
+    return [_attended(step, *labels).transpose(1, 2)]
+
+
+def _attended(step: Step, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     several = POOLED if step.by_token else MIXED
     read = [reduce(each, [-3, -2, -1], several) for each in (key, value)]
     label = reduce(query, [-1])
     if step.by_token:
-        return [torch.where(label >= LEFT, label, torch.maximum(label, read[0].clamp(max=POOLED)))]
+        return torch.where(label >= LEFT, label, torch.maximum(label, read[0].clamp(max=POOLED)))
     if key.shape[:-2] == query.shape[:-2]:  # The heads may hold the batch.
         read = [reduce(each, [-2, -1], several) for each in (key, value)]
     masks = [reduce(step.label(mask), [-1], MIXED) for mask in step.tensors[3:4]]
-    return [step.merge(label, *read, *masks)]
+    return step.merge(label, *read, *masks)
 
 
 def _embedding(step: Step) -> Tensor:
@@ -256,18 +229,10 @@ def _distances(step: Step) -> Tensor:
     return step.merge(one, other.mT, is_product=True)
 
 
-def _by_sample(kept: Callable[[Step], int]) -> Callable[[Step], Tensor]:
-    """Return the rule of operators that treat each index of so many first dimensions alone."""
-
-    def rule(step: Step) -> Tensor:
-        label = step.label(step.tensors[0])
-        return reduce(label, range(kept(step), label.ndim), UNKNOWN)
-
-    return rule
-
-
-def _spatial(step: Step) -> int:
-    return step.tensors[0].ndim - next(n for n in (1, 2, 3) if f"{n}d" in step.name)
+def _spatial(step: Step) -> Tensor:
+    """Follow pooling, upsampling and padding, which mix the last one to three dimensions."""
+    count = next(n for n in (1, 2, 3) if f"{n}d" in step.name)
+    return reduce(step.label(step.tensors[0]), range(-count, 0), UNKNOWN)
 
 
 def _convolution(step: Step) -> Tensor:
@@ -286,8 +251,29 @@ def _recurrent(step: Step) -> list[Tensor]:
     if x.ndim < 3:
         return [_unknown(step)]
     last = reduce(x, [time, 2], POOLED if step.by_token else MIXED)
-    states = [last.squeeze(time)] * 2
-    return [reduce(x, [2]) if step.by_token else last, *states]
+    if step.by_token:
+        return [reduce(x, [2]), last.squeeze(time), last.squeeze(time)]
+    # A first state is (layers, batch, width), or (batch, width).
+    starts = tensors_in([step.given.get(name) for name in ("hx", "cx", "hx_", "cx_")])
+    by_start = [reduce(step.label(s), {*range(s.ndim)} - {s.ndim - 2}, MIXED) for s in starts]
+    state = step.merge(last.squeeze(time), *[label.reshape(-1, 1) for label in by_start])
+    return [state.unsqueeze(time), state, state]
+
+
+def _cell(step: Step) -> Tensor:
+    """Follow the fused step of a GRU or an LSTM, from its two sets of gates and its state."""
+    return step.merge(*[reduce(step.label(tensor), [-1], UNKNOWN) for tensor in step.tensors[:3]])
+
+
+def _by_first_dimension(count: int) -> Callable[[Step], list[Tensor]]:
+    """Return the rule of operators whose results and first `count` tensors have the batch first."""
+
+    def rule(step: Step) -> list[Tensor]:
+        labels = [step.label(tensor) for tensor in step.tensors[:count]]
+        label = step.merge(*[reduce(x, range(1, x.ndim), UNKNOWN).flatten() for x in labels])
+        return [label.reshape(-1, *[1] * (result.ndim - 1)) for result in step.results]
+
+    return rule
 
 
 def _nonzero(step: Step) -> Tensor:
@@ -305,9 +291,10 @@ _RULES: dict[Callable[[Step], Any], str] = {
     _entrywise: """to_copy clone lazy_clone where masked_fill zeros_like ones_like empty_like
         full_like rand_like randn_like bernoulli native_dropout tril triu floor_divide complex polar
         hardswish log_sigmoid_forward prelu_kernel rrelu_with_noise mse_loss normal uniform
-        exponential zero fill and or xor iand ior ixor rsub""",
+        exponential zero fill and or xor iand ior ixor rsub fused_dropout masked_scale""",
     _like_first: """native_batch_norm native_batch_norm_legit native_batch_norm_legit_no_training
-        cudnn_batch_norm native_group_norm isin bucketize""",
+        cudnn_batch_norm miopen_batch_norm batch_norm_elemt batch_norm_with_update
+        batch_norm_no_update native_group_norm isin bucketize""",
     _copy: "copy",
     _move: """cat stack repeat flip roll constant_pad_nd slice_scatter select_scatter pixel_shuffle
         pixel_unshuffle channel_shuffle diag_embed""",
@@ -319,16 +306,28 @@ _RULES: dict[Callable[[Step], Any], str] = {
     _along: "sort topk glu fft_r2c fft_c2c fft_c2r",
     _in_place_along: "softmax safe_softmax log_softmax cumsum cumprod logcumsumexp cummax cummin",
     _layer_norm: "native_layer_norm fused_rms_norm",
-    _product: "mm bmm mv addmm baddbmm addmv int_mm grouped_mm grouped_mm_fallback",
+    _product: """mm bmm mv addmm baddbmm addmv addmm_activation int_mm grouped_mm
+        grouped_mm_fallback""",
+    _linear: "linear",
+    _encoded_product: """weight_int4pack_mm weight_int4pack_mm_for_cpu weight_int8pack_mm scaled_mm
+        weight_int4pack_mm_with_scales_and_zeros scaled_mm_v2 scaled_grouped_mm scaled_grouped_mm_v2
+        mixed_dtypes_linear sparse_semi_structured_linear""",
+    _attention_with_heads_last: "flash_attention_forward efficient_attention_forward",
     _nonzero: "nonzero",
     _embedding: "embedding",
     _bags: "embedding_bag embedding_bag_forward_only",
     _bilinear: "trilinear",
     _distances: "cdist_forward euclidean_dist",
-    _convolution: "convolution",
-    _recurrent: "mkldnn_rnn_layer cudnn_rnn",
-    _by_sample(lambda step: 1): """multinomial grid_sampler_2d grid_sampler_3d
-        native_multi_head_attention transformer_encoder_layer_fwd""",
+    _convolution: """convolution cudnn_convolution cudnn_convolution_transpose
+        cudnn_convolution_relu miopen_convolution miopen_convolution_transpose
+        miopen_convolution_relu miopen_depthwise_convolution mps_convolution
+        mps_convolution_transpose conv_depthwise2d conv_depthwise3d""",
+    _recurrent: "mkldnn_rnn_layer cudnn_rnn miopen_rnn lstm_mps",
+    _cell: "thnn_fused_gru_cell thnn_fused_lstm_cell",
+    _by_first_dimension(1): """multinomial affine_grid_generator cudnn_affine_grid_generator
+        transformer_encoder_layer_fwd""",
+    _by_first_dimension(2): "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler",
+    _by_first_dimension(3): "native_multi_head_attention",
 }
 _BY_NAME = {name: rule for rule, names in _RULES.items() for name in names.split()}
 _SPATIAL = ("pool1d", "pool2d", "pool3d", "upsample_", "reflection_pad", "replication_pad")
@@ -353,7 +352,7 @@ def rule_of(func: Any) -> Callable[[Step], Any]:
     if name in ("im2col", "col2im"):
         return _patches
     if any(part in name for part in _SPATIAL):
-        return _by_sample(_spatial)
+        return _spatial
     twin = getattr(getattr(torch.ops.aten, name, None), func.__name__.partition(".")[2], None)
     is_entrywise = twin is not None and torch.Tag.pointwise in twin.tags  # Of an in-place one.
     return _BY_NAME.get(name, _entrywise if is_entrywise else _unknown)
@@ -362,9 +361,19 @@ def rule_of(func: Any) -> Callable[[Step], Any]:
 names_of = cache(argument_names)
 
 
+def labels_of_results(step: Step) -> list[Tensor]:
+    """Return a label for each of the first results of an operator."""
+    found = rule_of(step.func)(step)
+    return found if isinstance(found, list) else [found] * len(step.results)
+
+
+def has_rule(func: Any) -> bool:
+    return rule_of(func) is not _unknown
+
+
 def is_entrywise(func: Any) -> bool:
     return rule_of(func) is _entrywise
 
 
 def is_contraction(func: Any) -> bool:
-    return rule_of(func) in (_product, _attention, _recurrent)
+    return rule_of(func) in (_product, _linear, _attention, _attention_with_heads_last, _recurrent)

@@ -1,6 +1,7 @@
 """Having labels follow the tensors through a forward pass."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +12,9 @@ from torch import Tensor
 from ..._base import torch_private as private
 from ..._base.tensors import tensors_in
 from .labels import SHARED, reduce
-from .rules import Step, names_of, rule_of
+from .rules import labels_of_results, names_of
 from .shadow import Shadow
+from .step import Step
 
 # These read no entry of their argument, or return its memory without being marked as views.
 _NO_EFFECT = ("new_", "_unsafe_view", "unsafe_split", "_local_scalar_dense", "sym_", "resize_")
@@ -76,12 +78,16 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
                 return result
         result = func(*args, **kwargs)
         with private.untransformed():
-            if func is torch.ops.aten.lift_fresh.default and result.ndim:
-                self._set(result, torch.tensor(SHARED), None)  # Python may have read it from data.
+            if not is_reached and _may_vary(func):
+                for tensor in tensors_in(result):
+                    if tensor.ndim:
+                        self._set(tensor, torch.tensor(SHARED), None)
             elif is_reached and not func.__name__.startswith(_NO_EFFECT):
                 given = dict(zip(names_of(func), args, strict=False)) | kwargs
                 results = [each for each in tensors_in(result) if _is_dense(each)]
-                self._follow(Step(func, given, results, self._label, self.by_token))
+                if results:
+                    label = functools.partial(self._label_on, results[0].device)
+                    self._follow(Step(func, given, results, label, self.by_token))
         return result
 
     def _follow(self, step: Step) -> None:
@@ -89,12 +95,12 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
             return
         if step.func.is_view or torch.Tag.inplace_view in step.func.tags:
             self.view(step)
-        elif step.results and step.results[0].numel():
-            found = rule_of(step.func)(step)
-            labels = found if isinstance(found, list) else [found] * len(step.results)
+        elif step.results[0].numel():
+            labels = labels_of_results(step)
             note = self.note(step, labels[0])
             for result, label in zip(step.results, labels, strict=False):
-                self._set(result, label, note)
+                if result.numel():  # An operator may leave empty a result that it does not need.
+                    self._set(result, label, note)
 
     def view(self, step: Step) -> None:
         """Take notice of a view, which has its labels already."""
@@ -105,9 +111,20 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
             return torch.zeros((), dtype=torch.int32, device=tensor.device).expand(tensor.shape)
         return shadow.read(tensor)
 
+    def _label_on(self, device: torch.device, tensor: Tensor) -> Tensor:
+        """Return labels where an operator's result is. It may take an index from the CPU."""
+        return self._label(tensor).to(device)
+
     def _set(self, tensor: Tensor, label: Tensor, note: Any) -> None:
         if _is_dense(tensor):
             self._shadows.setdefault(tensor.untyped_storage(), Shadow()).write(tensor, label, note)
+
+
+def _may_vary(func: Any) -> bool:
+    """Return whether an operator gives what Python may have read from data, or random numbers."""
+    return (
+        func is torch.ops.aten.lift_fresh.default or torch.Tag.nondeterministic_seeded in func.tags
+    )
 
 
 def _is_dense(tensor: Tensor) -> bool:

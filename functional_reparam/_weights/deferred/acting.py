@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..._base.autocast import without_autocast
 from ..._base.layout import OUT_IN
-from ..._base.product import Operation, Product
+from ..._base.product import Product
 from ..._base.protocol import Context
 from ..._base.torch_private import PARAMETERS
 from ..._modules.operations import operation_of
@@ -37,16 +37,16 @@ def _count(chain: Chain, layer: nn.Module, place: tuple[str, str], ties: bool) -
         return 0
     if "bias" not in layer.__dict__[PARAMETERS] and not is_lookup:
         return 0
+    return count_on_input(chain)
+
+
+def count_on_input(chain: Chain) -> int:
+    """Count the links at the chain's end that have `on_input` and no state."""
     count = 0
     for link in reversed(chain.links):
-        on_input, linear = link.transform.on_input, link.transform.linear
-        if link.is_stateful or (
-            on_input is None and (linear is None or type(operation) is not Operation)
-        ):
+        if link.is_stateful or link.transform.on_input is None:
             break
         count += 1
-        if on_input is None:  # `linear` takes a built input.
-            break
     return count
 
 
@@ -66,8 +66,6 @@ class _Acted(Product):
 
     def __call__(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
         transform: Any = self.link.transform
-        if transform.on_input is None:
-            return transform.linear(self.below.build(), self.own, self.ctx, input, bias)  # type: ignore[no-any-return]
         return transform.on_input(self.below, self.own, self.ctx, input, bias)  # type: ignore[no-any-return]
 
     def build(self) -> Tensor:

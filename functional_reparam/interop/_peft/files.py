@@ -27,7 +27,7 @@ def as_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 def read_options(folder: Path) -> Any:
-    """The JSON of the config, in any encoding that an editor saves it in."""
+    """The JSON of the config, in any of the encodings that JSON allows."""
     file = folder / CONFIG
     if not file.is_file():
         inside = sorted(path.parent for path in folder.glob(f"*/{CONFIG}"))
@@ -35,12 +35,10 @@ def read_options(folder: Path) -> Any:
         raise FileNotFoundError(
             f"{file} does not exist. Pass a local folder that peft's save_pretrained wrote. {hint}"
         )
-    data = file.read_bytes()
     try:
-        try:
-            return json.loads(data)  # It tells UTF-8, UTF-16 and byte-order marks apart.
-        except UnicodeDecodeError:
-            return json.loads(data.decode("cp1252"))
+        return json.loads(file.read_bytes())  # It tells UTF-8, UTF-16 and byte-order marks apart.
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file} is not Unicode text: {error}. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}") from None
 

@@ -1,4 +1,7 @@
-"""Check torch.func on tiny transformers: python -m tests.measure.architectures [--torch] [WORD...]"""
+"""Check torch.func on tiny transformers.
+
+python -m tests.measure.architectures [--torch] [WORD...]
+"""
 
 import argparse
 import sys

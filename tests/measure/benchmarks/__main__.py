@@ -1,4 +1,7 @@
-"""Time and peak memory as ratios to a peer: python -m tests.measure.benchmarks [--device cuda] [WORD...]"""
+"""Time and peak memory as ratios to a peer.
+
+python -m tests.measure.benchmarks [--device cuda] [WORD...]
+"""
 
 import argparse
 import gc

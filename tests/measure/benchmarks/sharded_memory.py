@@ -1,6 +1,7 @@
-"""What one of two ranks holds under each layout, as a share of the plain model's weights.
+r"""What one of two ranks holds under each layout, as a share of the plain model's weights.
 
-PYTHONPATH=. torchrun --nproc-per-node 2 --master-addr 127.0.0.1 tests/measure/benchmarks/sharded_memory.py
+PYTHONPATH=. torchrun --nproc-per-node 2 --master-addr 127.0.0.1 \
+    tests/measure/benchmarks/sharded_memory.py
 """
 
 import weakref
@@ -52,7 +53,7 @@ def measure(kind, layout, **options):
 if __name__ == "__main__":
     dist.init_process_group("gloo", timeout=timedelta(minutes=2))
     lines = ["| transform | layout | parameters | buffers | more, after forward |"]
-    for kind, options in [("mask", {}), ("lora", {}), ("lora", {"frozen_as_parameters": True})]:
+    for kind, options in [("mask", {}), ("lora", {"frozen_as_parameters": False}), ("lora", {})]:
         for layout in ("ddp", "whole", "blocks"):
             title = ", ".join([kind, *options])
             lines.append(f"| {title} | {layout} | {measure(kind, layout, **options)} |")

@@ -58,7 +58,7 @@ def lazy(device):
 def lazy_module(device):
     model, x = frozen(12, 512, 64, device)
     values = started(model, (fr.LoRA(8), fr.Mask()))
-    nets = [fr.as_module(model, *values, frozen_as_parameters=True, lazy=b) for b in (True, False)]
+    nets = [fr.as_module(model, *values, lazy=b) for b in (True, False)]
     return [Side(of_module(net, x).step) for net in nets]
 
 

@@ -1,4 +1,7 @@
-"""Check derivatives through torch's layers: python -m tests.measure.derivatives [--torch] [--all] [WORD...]"""
+"""Check derivatives through torch's layers.
+
+python -m tests.measure.derivatives [--torch] [--all] [WORD...]
+"""
 
 import argparse
 import sys

@@ -32,5 +32,6 @@ nav:
   - sharp-edges.md
   - experiments.md
   - performance.md
+  - changelog.md
   - architecture.md
   - api.md

@@ -11,15 +11,21 @@ from ._base.dicts import Originals, Transforms, flatten
 from ._base.errors import describe, require_flag, require_generator, suggest
 from ._base.globs import Patterns, as_patterns
 from ._base.protocol import Tensors
-from ._base.torch_private import BEFORE_2_13, break_graph, in_backward, never_traced, unseen
+from ._base.torch_private import (
+    BEFORE_2_13,
+    break_graph,
+    in_backward,
+    never_traced,
+    run_without_function_modes,
+)
 from ._base.tree import clone
-from ._call import CallOptions, find_method, named_blocks, run
+from ._call import CallOptions, find_method, named_blocks, run_call
 from ._modules.replica.replica import copy_module
 from ._modules.survey import Survey
 from ._samples.rows.call import can_compile, run_by_row
 from ._samples.rows.members import check_members
 from ._weights.plan import Plan
-from ._weights.plan_cache import cached_plan, surely_fits
+from ._weights.plan_cache import cached_plan, fits_last_plan
 
 _TOO_OLD_TO_TRACE = (
     "Compiling fr.reparametrize needs torch 2.13 or later. Upgrade, or compile fr.as_module(...)."
@@ -93,7 +99,7 @@ def reparametrize(
     if (
         rows is not None
         or blocks
-        or not unseen(surely_fits, module, transforms, flatten(originals))
+        or not run_without_function_modes(fits_last_plan, module, transforms, flatten(originals))
     ):
         _bind(module, originals, transforms, options)
     if method is not None and not callable(find_method(module, str(method))):
@@ -112,7 +118,7 @@ def _bind(
     tensors = flatten(originals)
     plan = cached_plan(module, transforms, tensors)
     if options.remat and not torch.compiler.is_compiling():
-        plan.survey.fact(named_blocks, options.remat)
+        plan.survey.cached(named_blocks, options.remat)
     if options.rows is not None:
         return plan, check_members(plan, tensors, options.strict, options.rows)
     return plan, plan.check(tensors, options.strict)
@@ -132,12 +138,14 @@ class Reparametrized:
         if torch.compiler.is_dynamo_compiling() and (reason := self._untraceable((args, kwargs))):
             break_graph(reason)
             return never_traced(Reparametrized.__call__)(self, *args, **kwargs)
-        plan, tensors = unseen(_bind, self.module, self.originals, self.transforms, self._options)
+        plan, tensors = run_without_function_modes(
+            _bind, self.module, self.originals, self.transforms, self._options
+        )
         if not torch.compiler.is_compiling():
             self._refuse_stale_recomputation(tensors)
         options = self._options
         if options.rows is None:
-            output, updates = run(plan, tensors, options, args, kwargs)
+            output, updates = run_call(plan, tensors, options, args, kwargs)
         else:
             output, updates = run_by_row(plan, tensors, options, options.rows, args, kwargs)
         return (output, updates) if options.return_updates else output

@@ -14,6 +14,7 @@ from tests.pickles.training import Doubled
 
 PINNED = Path(__file__).with_name("public_api.txt")
 HOOKS = [name for name in vars(fr.Transform).get("__annotations__", ()) if name[0] != "_"]
+HOOKS += ["traits"]
 MANUAL = "\n".join(
     page.read_text("utf-8") for page in (Path(__file__).parent.parent / "docs").glob("*.md")
 )

@@ -14,7 +14,7 @@ Transforms: TypeAlias = Mapping[str, Any]
 
 
 def parts_of(originals: Originals) -> Sequence[Mapping[str, Tensor]]:
-    """The dicts that make up the originals."""
+    """Return the dicts that make up the originals."""
     parts = originals if isinstance(originals, (tuple, list)) else (originals,)
     for part in parts:
         if not isinstance(part, Mapping):
@@ -26,7 +26,7 @@ def parts_of(originals: Originals) -> Sequence[Mapping[str, Tensor]]:
 
 
 def flatten(originals: Originals) -> Tensors:
-    """All originals in one new dict."""
+    """Return all originals in one new dict."""
     parts = parts_of(originals)
     tensors: Tensors = {}
     for part in parts:
@@ -45,6 +45,6 @@ def restructure(originals: Any, parts: Sequence[Tensors]) -> Any:
 
 
 def replaced(originals: OriginalsT, new: Mapping[str, Tensor]) -> OriginalsT:
-    """New dicts in the same structure, with the tensors of `new` under their keys."""
+    """Return new dicts in the same structure, with the tensors of `new` under their keys."""
     parts = [{key: new.get(key, old) for key, old in part.items()} for part in parts_of(originals)]
     return restructure(originals, parts)  # type: ignore[no-any-return]

@@ -42,11 +42,11 @@ class Draws:
         return Draws(self._states)
 
     def torch_drew(self) -> bool:
-        """Whether one of torch's generators has moved since."""
+        """Return whether one of torch's generators has moved since."""
         return any(self._has_moved(each) for each in self._states if each not in _HOSTS)
 
     def host_drew(self) -> bool:
-        """Whether Python's or numpy's generator has moved since."""
+        """Return whether Python's or numpy's generator has moved since."""
         return any(self._has_moved(each) for each in self._states if each in _HOSTS)
 
     def _has_moved(self, source: Any) -> bool:
@@ -88,7 +88,7 @@ def undoing_draws() -> Iterator[None]:
 def _state_of(source: Any) -> Any:
     if source in _HOSTS:
         return random.getstate() if source is random else numpy.random.get_state()
-    with private.untransformed():
+    with private.without_modes_or_transforms():
         if isinstance(source, torch.Generator):
             return source.get_state()
         if source == _CPU:
@@ -97,7 +97,7 @@ def _state_of(source: Any) -> Any:
 
 
 def _set_state(source: Any, state: Any) -> None:
-    with private.untransformed():
+    with private.without_modes_or_transforms():
         if source is random:
             random.setstate(state)
         elif source is numpy.random or isinstance(source, torch.Generator):
@@ -110,7 +110,7 @@ def _set_state(source: Any, state: Any) -> None:
 
 def _comparable(state: Any) -> Any:
     if isinstance(state, Tensor):
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             return state.numpy().tobytes()
     parts = state.values() if isinstance(state, dict) else state
     return [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in parts]

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 
 
-def call_it(path: str) -> str:
-    """How a sentence about the module at this path begins."""
+def name_module(path: str) -> str:
+    """Return how a sentence about the module at this path begins."""
     return f"The submodule {path[:-1]!r}" if path else "The module"
 
 
@@ -20,13 +20,13 @@ def describe(value: object) -> str:
 
 
 def suggest(name: str, candidates: Iterable[str]) -> str:
-    """A sentence with the closest spelling, or nothing."""
+    """Return a sentence with the closest spelling, or nothing."""
     close = difflib.get_close_matches(name, list(candidates), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def listing(names: Iterable[str], most: int = 4) -> str:
-    """The first few names, quoted."""
+    """Return the first few names, quoted."""
     names = list(names)
     shown = ", ".join([repr(name) for name in names[:most]])
     return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

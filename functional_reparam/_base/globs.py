@@ -10,7 +10,7 @@ Patterns: TypeAlias = str | Iterable[str]
 
 
 def as_patterns(patterns: Patterns, argument: str) -> tuple[str, ...]:
-    """One glob or several, as a tuple."""
+    """Return one glob or several, as a tuple."""
     several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
     globs = tuple(patterns) if several else (patterns,)
     for glob in globs:
@@ -20,5 +20,5 @@ def as_patterns(patterns: Patterns, argument: str) -> tuple[str, ...]:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    """Whether a name equals or fits one of the globs."""
+    """Return whether a name equals or fits one of the globs."""
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)

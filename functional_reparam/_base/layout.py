@@ -42,7 +42,7 @@ class Layout:
 
 
 def member_of(shape: tuple[int, ...], layout: Layout) -> tuple[tuple[int, ...], Layout]:
-    """The shape and layout of one weight of a stack."""
+    """Return the shape and layout of one weight of a stack."""
     count = layout.batch_dims
     if not count:
         return shape, layout

@@ -26,7 +26,7 @@ class Operation:
     ) -> Tensor:
         """Add what the weight `scaling · b a` gives, in the widest of the dtypes."""
         if not input.dtype == a.dtype == b.dtype:
-            input, a, b = promoted(input, a, b)
+            input, a, b = in_common_dtype(input, a, b)
         hidden = functional.linear(input, a)
         # One fused operator saves two passes, but vmap takes it apart into more than it replaces.
         if output.dtype == b.dtype and not (output.is_nested or in_torch_func()):
@@ -40,8 +40,8 @@ class Operation:
         return output + functional.linear(hidden if scaling == 1 else hidden * scaling, b)
 
     def low_rank(self, input: Tensor, a: Tensor, b: Tensor, gain: Tensor | float) -> Tensor:
-        """What the weight `b diag(gain) a` gives, in the widest of the dtypes."""
-        input, a, b = promoted(input, a, b)
+        """Return what the weight `b diag(gain) a` gives, in the widest of the dtypes."""
+        input, a, b = in_common_dtype(input, a, b)
         return functional.linear((functional.linear(input, a) * gain).to(b.dtype), b)
 
     def per_output(self, vector: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class Product:
         return decoded(self._x)  # type: ignore[no-any-return]
 
 
-def promoted(x: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """All three in the widest of their dtypes."""
+def in_common_dtype(x: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return all three tensors in the widest of their dtypes."""
     dtype = torch.promote_types(x.dtype, torch.promote_types(a.dtype, b.dtype))
     return x.to(dtype), a.to(dtype), b.to(dtype)

@@ -93,6 +93,9 @@ class Traits:
     grid: bool = False
 
 
+_NO_TRAITS = Traits()
+
+
 def traits_of(transform: "Transform") -> Traits:
     """Return a link's `traits`, less those that speak of a `forward` which no longer runs."""
     traits = transform.traits
@@ -126,7 +129,7 @@ def _name_is_taken(transform: "Transform", name: str) -> str:
 
 
 def shared_key(transform: "Transform", field: str) -> str | None:
-    """The key that `share=` or `Traits.shared` gives a field, if any."""
+    """Return the key that `share=` or `Traits.shared` gives a field, if any."""
     share = transform.share
     if isinstance(share, str):
         return f"{share}_{field.replace('.', '_')}"
@@ -137,7 +140,7 @@ def shared_key(transform: "Transform", field: str) -> str | None:
 
 
 def has_step(transform: "Transform") -> bool:
-    """Whether a link may replace its state."""
+    """Return whether a link may replace its state."""
     return type(transform).step is not Transform.step
 
 
@@ -241,7 +244,6 @@ class Transform:
         forward_many: A class may define `forward_many(self, xs, owns)`, which returns `forward` of
             each pair or None to decline. It serves many small weights of any shapes with this one
             link, in eager autograd, and may depend on nothing in their contexts.
-        traits: A class may state an `fr.Traits`, as an attribute or a property.
 
     A transform that derives its weight around a base may also define `recenter(self, x, own, ctx)`,
     which `fr.recenter` calls for an `(x, own)` with the base moved to the present weight.
@@ -266,14 +268,18 @@ class Transform:
     stackable: ClassVar[bool] = False
     on_input: ClassVar[Callable[..., Tensor] | None] = None
     forward_many: ClassVar[Callable[..., Sequence[Tensor] | None] | None] = None
-    traits: ClassVar[Traits] = Traits()
+
+    @property
+    def traits(self) -> Traits:
+        """What the transform states about itself. A subclass may set a plain attribute."""
+        return _NO_TRAITS
 
     def fields(self, ctx: Context) -> dict[str, Field]:
         """Declare the tensors that this link owns. Refuse here a shape that makes no sense."""
         return {}
 
     def input_shape(self, ctx: Context) -> Sequence[int] | None:
-        """The shape of a single input, or None for any. Only a first link's may differ."""
+        """Return the shape of a single input, or None for any. Only a first link's may differ."""
         return ctx.shape
 
     def init(self, weight: Tensor, ctx: Context) -> tuple[Any, Tensors]:

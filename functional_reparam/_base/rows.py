@@ -15,19 +15,19 @@ from .layout import Layout
 
 
 def transposed(layout: Layout) -> Layout:
-    """The layout in which inputs and outputs have changed places."""
+    """Return the layout in which inputs and outputs have changed places."""
     return dataclasses.replace(layout, out_dim=layout.in_dim, in_dim=layout.out_dim)
 
 
 def rows_shape(shape: Sequence[int], layout: Layout) -> tuple[int, int]:
-    """The number of outputs, and of the entries that feed each."""
+    """Return the number of outputs, and of the entries that feed each."""
     groups = layout.groups if layout.out_dim else 1  # Only dimension 0 holds all groups.
     others = math.prod([size for dim, size in enumerate(shape) if dim != layout.out_dim])
     return shape[layout.out_dim] * groups, others // groups
 
 
 def to_rows(x: Tensor, layout: Layout) -> Tensor:
-    """A row for each output, with its entries in the order in which they are stored."""
+    """Return a row for each output, with its entries in the order in which they are stored."""
     if x.ndim == 2 and layout.groups == 1:
         return x.mT if layout.out_dim else x
     grouped = torch.unflatten(x, 0, (layout.groups, x.shape[0] // layout.groups))
@@ -44,7 +44,7 @@ def from_rows(rows: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
 
 
 def to_runs(x: Tensor, layout: Layout, length: int) -> Tensor:
-    """A row for each run of `length` consecutive inputs, at one position of a kernel."""
+    """Return a row for each run of `length` consecutive inputs, at one position of a kernel."""
     rows = to_rows(x, layout).reshape(_around_inputs(x.shape, layout))
     return rows.mT.reshape(x.numel() // max(length, 1), length)
 
@@ -57,7 +57,9 @@ def from_runs(runs: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
 
 
 def _around_inputs(shape: Sequence[int], layout: Layout) -> tuple[int, int, int]:
-    """The entries of `to_rows` as (what comes before the inputs, the inputs, what comes after)."""
+    """Return the entries of `to_rows` as (what comes before the inputs, the inputs, what comes
+    after).
+    """
     sizes = [shape[0] // layout.groups, *shape[1:]]
     earlier = [size for dim, size in enumerate(sizes[: layout.in_dim]) if dim != layout.out_dim]
     later = [
@@ -67,7 +69,7 @@ def _around_inputs(shape: Sequence[int], layout: Layout) -> tuple[int, int, int]
 
 
 def known_layout(name: str, shape: tuple[int, ...], layout: Layout, purpose: str) -> Layout:
-    """The layout, if it is more than a guess."""
+    """Return the layout, if it is more than a guess."""
     if len(shape) < 2:
         raise ValueError(
             f"{purpose} needs an output and an input dimension, but {name!r} has shape {shape}. "

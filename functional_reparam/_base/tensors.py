@@ -12,19 +12,21 @@ from .torch_private import has_values, is_differentiated
 
 
 def is_inexact(tensor: Tensor) -> bool:
-    """Whether a tensor's dtype can have a gradient."""
+    """Return whether a tensor's dtype can have a gradient."""
     return tensor.is_floating_point() or tensor.is_complex()
 
 
 def is_encoded(tensor: object) -> bool:
-    """Whether this is a subclass with a form of storage of its own, as torchao's tensors are."""
+    """Return whether this is a subclass with a form of storage of its own, as torchao's tensors
+    are.
+    """
     if type(tensor) is Tensor or type(tensor) is nn.Parameter or not isinstance(tensor, Tensor):
         return False
     return type(tensor).dequantize is not Tensor.dequantize
 
 
 def decoded(x: Any) -> Any:
-    """An ordinary tensor for an encoded one. All else stays as it is."""
+    """Return an ordinary tensor for an encoded one. All else stays as it is."""
     return x.dequantize().to(x.dtype) if is_encoded(x) else x
 
 
@@ -46,15 +48,15 @@ def refuse_differentiated(tensor: Tensor, caller: str, where: str) -> None:
         )
 
 
-def fresh(tensor: Tensor) -> Tensor:
-    """A copy outside autograd with memory of its own. A matrix comes out contiguous."""
+def detached_copy(tensor: Tensor) -> Tensor:
+    """Return a copy outside autograd with memory of its own. A matrix comes out contiguous."""
     if tensor.layout == torch.strided and tensor.ndim < 4 and not is_encoded(tensor):
         return tensor.detach().clone(memory_format=torch.contiguous_format)
     return tensor.detach().clone()
 
 
 def differs(old: Tensor, new: Tensor) -> bool:
-    """Whether any entry differs, in any member of a `vmap` batch. NaN equals NaN."""
+    """Return whether any entry differs, in any member of a `vmap` batch. NaN equals NaN."""
     old, new = decoded(old), decoded(new)
     if old.layout != torch.strided:
         return differs(old.to_dense(), new.to_dense())
@@ -63,8 +65,8 @@ def differs(old: Tensor, new: Tensor) -> bool:
     return private.any_in_batch(unequal(old, new))
 
 
-def surely_differ(one: Tensor, other: Tensor) -> bool:
-    """`differs` for any two shapes, and False where the values cannot be read."""
+def known_to_differ(one: Tensor, other: Tensor) -> bool:
+    """Return whether two tensors of any shapes differ, and False if they cannot be read."""
     return one.shape != other.shape or (private.has_values(other) and differs(one, other))
 
 
@@ -73,7 +75,7 @@ def unequal(old: Tensor, new: Tensor) -> Tensor:
 
 
 def is_same(one: Tensor, other: Tensor) -> bool:
-    """Whether two tensors are known to hold the same values."""
+    """Return whether two tensors are known to hold the same values."""
     if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
         return False
     if len({Tensor if type(each) is nn.Parameter else type(each) for each in (one, other)}) > 1:
@@ -98,7 +100,7 @@ def require_plain(tensors: Mapping[str, Tensor], caller: str) -> None:
 
 
 def tensors_in(value: object) -> Iterator[Tensor]:
-    """The tensors among a call's arguments or in its output."""
+    """Yield the tensors among a call's arguments or in its output."""
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (Mapping, list, tuple)):
@@ -110,31 +112,34 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def widen(x: Tensor) -> Tensor:
-    """At least single precision, which sums of squares and linear algebra need."""
+    """Cast to at least single precision, which sums of squares and linear algebra need."""
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def squared(x: Tensor) -> Tensor:
-    """|x|², smooth at zero also for complex numbers."""
+    """Return |x|², smooth at zero also for complex numbers."""
     x = widen(x)
     return (x * x.conj()).real if x.is_complex() else x * x
 
 
 def or_one(divisor: Tensor) -> Tensor:
-    """Ones in place of zeros, so that zeros divide to zeros with finite derivatives."""
+    """Replace zeros by ones, so that zeros divide to zeros with finite derivatives."""
     return divisor + (divisor == 0)
 
 
-def slack(dtype: torch.dtype) -> float:
-    """How far rounding can carry a singular value or an eigenvalue, as a share of the largest."""
+def rounding_share(dtype: torch.dtype) -> float:
+    """Return how far rounding can carry a singular value or an eigenvalue, as a share of the
+    largest.
+    """
     eps = torch.finfo(dtype).eps
     return eps if eps > 1e-4 else 64 * eps
 
 
 def pieces(tensor: Tensor, most: int) -> Iterator[Tensor]:
-    """Views of at most `most` entries, in row-major order. Equal shapes are cut alike."""
+    """Yield views of at most `most` entries, in row-major order. Equal shapes are cut alike."""
     if tensor.numel() <= most:
-        yield from [tensor] if tensor.numel() else []
+        if tensor.numel():
+            yield tensor
         return
     rows = most // (tensor.numel() // len(tensor))
     for start in range(0, len(tensor), rows or 1):

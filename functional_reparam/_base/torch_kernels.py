@@ -39,7 +39,9 @@ def int4_linear(input: Tensor, table: Tensor, group: int, grid: Tensor) -> Tenso
 
 
 def in_dispatch_mode() -> bool:
-    """Whether operators are observed, as by a tracer, which would take a cache for a constant."""
+    """Return whether operators are observed, as by a tracer, which would take a cache for a
+    constant.
+    """
     return torch._C._len_torch_dispatch_stack() > 0
 
 

@@ -98,7 +98,7 @@ _BOOKKEEPERS = {
 
 
 def is_compile_wrapper(module: nn.Module) -> bool:
-    """Whether `torch.compile(module)` made this. The class has no public name."""
+    """Return whether `torch.compile(module)` made this. The class has no public name."""
     return type(module).__name__ == COMPILE_WRAPPER and "_orig_mod" in vars(module)[CHILDREN]
 
 
@@ -112,55 +112,55 @@ def rewrap_compiled(wrapper: Any, original: nn.Module, compiled: bool) -> None:
 
 
 def constant_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without the second it takes to import dynamo."""
+    """Do what `torch.compiler.assume_constant_result` does, without importing dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether FSDP manages this module. Importing FSDP only to ask would be slow."""
+    """Return whether FSDP manages this module. Importing FSDP only to ask would be slow."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, (fsdp.FSDPModule, fsdp.FullyShardedDataParallel))
 
 
 def legacy_hook_target(hook: object) -> str | None:
-    """The tensor that a hook of torch's prune, weight_norm or spectral_norm recomputes."""
+    """Return the tensor that a hook of torch's prune, weight_norm or spectral_norm recomputes."""
     if any(cls.__module__.startswith("torch.nn.utils.") for cls in type(hook).__mro__):
         return getattr(hook, "_tensor_name", None) or getattr(hook, "name", None)
     return None
 
 
 def parametrize_is_caching() -> bool:
-    """Whether `parametrize.cached()` is on. Its cache is keyed by the original module."""
+    """Return whether `parametrize.cached()` is on. Its cache is keyed by the original module."""
     return bool(parametrize._cache_enabled)
 
 
 def in_torch_func() -> bool:
-    """Whether a `torch.func` transform is running. There is no public way to ask."""
+    """Return whether a `torch.func` transform is running. There is no public way to ask."""
     return bool(torch._C._are_functorch_transforms_active())
 
 
 def torch_func_stack() -> list[str]:
-    """The running transforms, outermost first: "Grad", "Jvp", "Vmap" or "Functionalize"."""
+    """Return the running transforms, outermost first: "Grad", "Jvp", "Vmap" or "Functionalize"."""
     return [level.key().name for level in _functorch.get_interpreter_stack() or ()]
 
 
 def flat_vmap(
     f: Any, size: int, dims: list[Any], leaves: list[Any], spec: Any, randomness: str
 ) -> Any:
-    """`torch.func.vmap` on arguments that `check_batched_inputs` has flattened already."""
+    """Run `torch.func.vmap` on arguments that `check_batched_inputs` has flattened."""
     _vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
     return _vmap._flat_vmap(f, size, dims, leaves, spec, 0, randomness)
 
 
 def vmap_randomness() -> list[str]:
-    """The `randomness=` of each running `vmap`, outermost first."""
+    """Return the `randomness=` of each running `vmap`, outermost first."""
     levels: Any = pyfunctorch.retrieve_all_functorch_interpreters()
     return [level.randomness() for level in levels if level.key().name == "Vmap"]
 
 
 def refuses_requires_grad() -> bool:
-    """Whether `requires_grad_()` would raise here. torch.func allows it only to itself."""
+    """Return whether `requires_grad_()` would raise here. torch.func allows it only to itself."""
     return in_torch_func() and not _functorch.get_inplace_requires_grad_allowed()
 
 
@@ -208,7 +208,9 @@ def allowing_saving_hooks() -> Iterator[None]:
 
 
 def wrappers(tensor: Tensor) -> list[Tensor]:
-    """A tensor and each that `torch.func` has wrapped inside it, ending with the ordinary one."""
+    """Return a tensor and each that `torch.func` has wrapped inside it, ending with the ordinary
+    one.
+    """
     found = [tensor]
     while _functorch.is_functorch_wrapped_tensor(found[-1]):
         found.append(_functorch.get_unwrapped(found[-1]))
@@ -216,13 +218,14 @@ def wrappers(tensor: Tensor) -> list[Tensor]:
 
 
 def batch_levels(tensor: Tensor) -> list[int]:
-    """The levels of the `vmap`s in which a tensor is batched, innermost first."""
+    """Return the levels of the `vmap`s in which a tensor is batched, innermost first."""
     batched = filter(_functorch.is_batchedtensor, wrappers(tensor))
     return list(map(_functorch.maybe_get_level, batched))
 
 
 def values_by_member(tensor: Tensor) -> Tensor:
-    """The ordinary tensor inside a batched one, with a leading dimension for each `batch_levels`.
+    """Return the ordinary tensor inside a batched one, with a leading dimension for each
+    `batch_levels`.
 
     Call it outside torch.func.
     """
@@ -234,39 +237,41 @@ def values_by_member(tensor: Tensor) -> Tensor:
 
 
 def memory_of(tensor: Tensor) -> int:
-    """A number that is the same for a tensor, its views and its `.data`, also under torch.func."""
+    """Return a number that is the same for a tensor, its views and its `.data`, also under
+    torch.func.
+    """
     plain = unwrapped(tensor)
     has_storage = torch._C._has_storage(plain)
     return int(torch._C._storage_id(plain)) if has_storage else id(plain)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
-def untransformed() -> Iterator[None]:
+def without_modes_or_transforms() -> Iterator[None]:
     """Hide work on ordinary tensors from torch.func, from modes and from selective checkpoints."""
-    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), unobserved():
+    with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction(), without_dispatch_modes():
         yield
 
 
 def function_modes() -> list[Any]:
-    """The `TorchFunctionMode`s that are on. One that is handling a call is off meanwhile."""
+    """Return the `TorchFunctionMode`s that are on. One that is handling a call is off meanwhile."""
     return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
 def dispatch_modes() -> list[Any]:
-    """The `DispatchMode`s that are on."""
+    """Return the `DispatchMode`s that are on."""
     return _get_current_dispatch_mode_stack()
 
 
-def without_modes() -> AbstractContextManager[Any]:
+def without_function_modes() -> AbstractContextManager[Any]:
     """Hide bookkeeping from every `__torch_function__`."""
     return torch._C.DisableTorchFunction()
 
 
-def unseen(function: Callable[..., _Result], *args: Any) -> _Result:
+def run_without_function_modes(function: Callable[..., _Result], *args: Any) -> _Result:
     """Run bookkeeping without the modes that are on, which would be told of each shape it reads."""
     if torch.compiler.is_compiling() or not torch._C._is_torch_function_mode_enabled():
         return function(*args)
-    guard = without_modes()
+    guard = without_function_modes()
     # The second exit covers an interrupt that lands just before the first.
     try:
         try:
@@ -279,34 +284,38 @@ def unseen(function: Callable[..., _Result], *args: Any) -> _Result:
 
 
 def in_forward_mode() -> bool:
-    """Whether a dual level of `torch.autograd.forward_ad` is open, as it is under `jvp` too."""
+    """Return whether a dual level of `torch.autograd.forward_ad` is open, as under `jvp`."""
     return bool(forward_ad._current_level >= 0)
 
 
 def at_most_first_order(tensors: Iterable[Tensor]) -> bool:
-    """Whether at most one derivative can be taken of what is computed from these tensors now.
+    """Return whether at most one derivative can be taken of what is computed from these tensors
+    now.
 
     Ordinary autograd may take any number, if it is recording around the running transforms.
     """
-    stack = torch_func_stack()
-    orders = stack.count("Grad") + max(stack.count("Jvp"), in_forward_mode())
+    orders = torch_func_stack().count("Grad") + _count_forward_levels()
     return orders <= 1 and not (
         torch.is_grad_enabled() and any(unwrapped(tensor).requires_grad for tensor in tensors)
     )
 
 
 def count_derivatives(tensors: Iterable[Tensor]) -> int:
-    """How many derivatives can be taken in these tensors. Ordinary autograd counts as two."""
+    """Count the derivatives that can be taken in these tensors. Ordinary autograd counts as two."""
     layers = [wrappers(tensor) for tensor in tensors]
     levels = {
         _functorch.maybe_get_level(t) for each in layers for t in each[:-1] if t.requires_grad
     }
     is_recorded = torch.is_grad_enabled() and any(each[-1].requires_grad for each in layers)
-    return len(levels) + max(torch_func_stack().count("Jvp"), in_forward_mode()) + 2 * is_recorded
+    return len(levels) + _count_forward_levels() + (2 if is_recorded else 0)
+
+
+def _count_forward_levels() -> int:
+    return torch_func_stack().count("Jvp") or (1 if in_forward_mode() else 0)
 
 
 def is_differentiated(tensor: Tensor) -> bool:
-    """Whether `torch.func` takes a derivative through this tensor, at any level."""
+    """Return whether `torch.func` takes a derivative through this tensor, at any level."""
     forward_levels = {
         level.level()
         for level in _functorch.get_interpreter_stack() or ()
@@ -324,19 +333,19 @@ def is_differentiated(tensor: Tensor) -> bool:
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The ordinary tensor inside `torch.func`'s wrappers, for checks only."""
+    """Return the ordinary tensor inside `torch.func`'s wrappers, for checks only."""
     return torch.func.debug_unwrap(tensor)
 
 
 def has_values(tensor: Tensor) -> bool:
-    """Whether Python can read this tensor: it is not meta, fake or being traced."""
+    """Return whether Python can read this tensor: it is not meta, fake or being traced."""
     if torch.compiler.is_compiling() or tensor.is_meta:
         return False
     return not isinstance(unwrapped(tensor), torch._subclasses.FakeTensor)
 
 
 def version(tensor: Tensor) -> int:
-    """The count of in-place writes that autograd has seen. Inference tensors keep none."""
+    """Return the count of in-place writes that autograd has seen. Inference tensors keep none."""
     try:
         return tensor._version
     except RuntimeError:
@@ -344,7 +353,7 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: Collection[Tensor]) -> list[int]:
-    """`version` of each, at a third of the cost."""
+    """Return the `version` of each tensor, at a third of the cost of a loop."""
     try:
         return list(map(_VERSION, tensors))
     except RuntimeError:
@@ -352,10 +361,12 @@ def versions(tensors: Collection[Tensor]) -> list[int]:
 
 
 def version_watch(tensor: Tensor) -> Tensor:
-    """A tensor that shares this one's count of writes and, where possible, none of its memory."""
+    """Return a tensor that shares this one's count of writes and, where possible, none of its
+    memory.
+    """
     if in_torch_func() or tensor.is_inference() or tensor.layout != torch.strided:
         return tensor
-    with unobserved():
+    with without_dispatch_modes():
         alias = tensor.detach()
         if type(alias) is not Tensor:
             return tensor
@@ -364,7 +375,8 @@ def version_watch(tensor: Tensor) -> Tensor:
 
 
 def watched_copy(tensor: Tensor) -> Tensor:
-    """A copy of which `is_unwritten` can tell, without reading it, that nothing has written it.
+    """Return a copy of which `is_unwritten` can tell, without reading it, that nothing has written
+    it.
 
     Copy-on-write memory notices even the writes that bump no version counter.
     """
@@ -373,7 +385,10 @@ def watched_copy(tensor: Tensor) -> Tensor:
 
 
 def is_unwritten(copy: Tensor) -> bool:
-    """True if a `watched_copy` is surely unchanged. Some operators count a read as a write."""
+    """Return True if a `watched_copy` is surely unchanged.
+
+    Some operators count a read as a write.
+    """
     return _can_watch(copy) and torch._C._is_cow_tensor(copy)  # type: ignore[attr-defined]
 
 
@@ -388,7 +403,7 @@ def plain_tensors() -> AbstractContextManager[Any]:
 
 
 def output_padding(layer: Any, input: Tensor, size: list[int] | None) -> list[int]:
-    """The padding with which a transposed convolution reaches an output size."""
+    """Return the padding with which a transposed convolution reaches an output size."""
     settings = layer.stride, layer.padding, layer.kernel_size, len(layer.stride), layer.dilation
     return layer._output_padding(input, size, *settings)  # type: ignore[no-any-return]
 
@@ -399,19 +414,19 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
-    """The tensor that this one is a view of."""
+    """Return the tensor that this one is a view of."""
     return tensor._base
 
 
 def any_in_batch(flags: Tensor) -> bool:
-    """Whether any flag is set, in any member of the running `vmap` batches."""
+    """Return whether any flag is set, in any member of the running `vmap` batches."""
     inner = unwrapped(flags)
     with torch._C._DisableFuncTorch():
         return bool(inner.any())
 
 
 def same_in_batch(tensor: Tensor) -> list[int] | None:
-    """The entries of a vector, if all members of the running `vmap` batches agree on them."""
+    """Return the entries of a vector, if all members of the running `vmap`s agree on them."""
     entries = [unwrapped(entry) for entry in tensor.unbind()]
     with torch._C._DisableFuncTorch():
         values = [entry.unique().tolist() for entry in entries]
@@ -419,24 +434,24 @@ def same_in_batch(tensor: Tensor) -> list[int] | None:
 
 
 def assert_in_graph(condition: Tensor, message: str) -> None:
-    """A check on a value that `torch.compile` and `torch.export` keep in the graph."""
+    """Check a value in a way that `torch.compile` and `torch.export` keep in the graph."""
     torch._assert_async(condition, message)
 
 
 def is_jit_tracing() -> bool:
-    """Whether `torch.jit.trace` is recording. It cannot record a view as another dtype."""
+    """Return whether `torch.jit.trace` is recording. It cannot record a view as another dtype."""
     return torch._C._is_tracing()
 
 
 def is_eager_autograd() -> bool:
-    """Whether eager reverse mode is all that runs."""
+    """Return whether eager reverse mode is all that runs."""
     if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
         return False
     return not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
 
 
 def is_plain_autograd(*tensors: Tensor) -> bool:
-    """Whether eager reverse mode is all that acts on these ordinary CPU tensors."""
+    """Return whether eager reverse mode is all that acts on these ordinary CPU tensors."""
     return is_eager_autograd() and all(
         type(tensor) in (Tensor, nn.Parameter)
         and tensor.is_cpu
@@ -447,22 +462,22 @@ def is_plain_autograd(*tensors: Tensor) -> bool:
 
 
 def in_backward() -> bool:
-    """Whether autograd is running this code, as it does to recompute a checkpoint."""
+    """Return whether autograd is running this code, as it does to recompute a checkpoint."""
     return backward_pass() != -1
 
 
 def may_be_in_a_graph(*tensors: Tensor) -> bool:
-    """False if only Python holds these leaves. A graph that one enters holds it too."""
+    """Return False if only Python holds these leaves. A graph that one enters holds it too."""
     return bool(max(map(Tensor._use_count, tensors), default=0) > 1)  # type: ignore[attr-defined]
 
 
 def next_node_number() -> int:
-    """The number that this thread's next autograd node gets."""
+    """Return the number that this thread's next autograd node gets."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
 def node_number(node: Any) -> int:
-    """An autograd node's number, which tells the nodes of one call from earlier ones."""
+    """Return an autograd node's number, which tells the nodes of one call from earlier ones."""
     return int(node._sequence_nr())
 
 
@@ -478,13 +493,16 @@ def drop_mode(mode: TorchFunctionMode) -> None:
 
 
 def composite_attention(*args: Any, **kwargs: Any) -> Tensor:
-    """Attention from plain operators. The public switch, `sdpa_kernel`, reaches all threads."""
+    """Compute attention from plain operators.
+
+    The public switch, `sdpa_kernel`, reaches all threads.
+    """
     output: Tensor = torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
     return output
 
 
 def asked_by_bookkeeper() -> bool:
-    """Whether the calling property is read by one of those, which want the stored tensor."""
+    """Return whether the calling property is read by one of those, which want the stored tensor."""
     frame = sys._getframe(2)
     while frame.f_code.co_name == "__getattr__" and frame.f_back is not None:
         frame = frame.f_back  # A wrapper, such as torch.compile's, asks for somebody else.
@@ -492,7 +510,7 @@ def asked_by_bookkeeper() -> bool:
 
 
 def never_traced(function: _Function) -> _Function:
-    """`torch.compiler.disable`, which costs nothing and imports nothing until dynamo is on."""
+    """Do what `torch.compiler.disable` does, at no cost until dynamo is on."""
     disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]
 
     @functools.wraps(function, updated=())
@@ -509,7 +527,7 @@ def break_graph(reason: str) -> None:
 
 
 def saving_hook() -> object:
-    """The hook that now packs tensors for backward, or None. Each checkpoint has its own."""
+    """Return the hook that now packs tensors for backward, or None. Each checkpoint has its own."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return None if hooks is None else hooks[0]
 
@@ -520,27 +538,27 @@ def drop_saving_hook(hook: object) -> None:
         torch._C._autograd._pop_saved_tensors_default_hooks()
 
 
-def unobserved() -> AbstractContextManager[Any]:
+def without_dispatch_modes() -> AbstractContextManager[Any]:
     """Hide bookkeeping from selective checkpointing, which matches two runs op by op."""
     return torch._C._DisableTorchDispatch()
 
 
 def backward_pass() -> int:
-    """The number of the backward pass that is running this code, or -1."""
+    """Return the number of the backward pass that is running this code, or -1."""
     return torch._C._current_graph_task_id()
 
 
 def running_node() -> Any:
-    """The autograd node for whose sake a checkpoint is being recomputed."""
+    """Return the autograd node for whose sake a checkpoint is being recomputed."""
     return torch._C._current_autograd_node()
 
 
 def argument_names(operator: Any) -> list[str]:
-    """The names of an aten operator's arguments, in order."""
+    """Return the names of an aten operator's arguments, in order."""
     return [argument.name for argument in operator._schema.arguments]
 
 
 def is_dtensor(tensor: object) -> bool:
-    """Whether a tensor is spread over ranks. Importing DTensor only to ask would be slow."""
+    """Return whether a tensor is spread over ranks. Importing DTensor only to ask would be slow."""
     package = sys.modules.get("torch.distributed.tensor")
     return package is not None and isinstance(tensor, package.DTensor)

@@ -120,7 +120,7 @@ def _map(
     caller: str,
     keep_non_leaves: bool,
 ) -> _Tree:
-    """`choose` sees a tensor and all its paths, and gives the function for it and its `.grad`."""
+    """Map a tree. `choose` is given a tensor and its paths, and returns the function for it."""
     paths, leaves, structure = optree.tree_flatten_with_path(
         typing.cast(Any, tree), namespace=_NAMESPACE
     )
@@ -182,7 +182,7 @@ def _where(path: _Path) -> str:
 
 
 def _hides_tensors(leaf: object) -> bool:
-    """Whether this is a container that optree does not open, whose tensors would be skipped."""
+    """Return whether this is a container of tensors that optree does not open."""
     if isinstance(leaf, (nn.Module, torch.optim.Optimizer)):
         return True
     if isinstance(leaf, Mapping):

@@ -22,18 +22,18 @@ _STATISTICS: dict[Any, slice] = {
 
 @functools.lru_cache(maxsize=4096)
 def is_in_place(func: Any) -> bool:
-    """Whether a function writes its first argument, by torch's rule for naming those."""
+    """Return whether a function writes its first argument, by torch's rule for naming those."""
     name = getattr(func, "__name__", "")
     return func == SET_DATA or (bool(_IN_PLACE.fullmatch(name)) and name != "requires_grad_")
 
 
 def may_write(func: Any) -> bool:
-    """Whether a function may write an argument even if it is given no keyword."""
+    """Return whether a function may write an argument even if it is given no keyword."""
     return is_in_place(func) or func in _STATISTICS
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Iterable[Tensor]:
-    """The tensors that a call may write, as a `TorchFunctionMode` is told of it."""
+    """Return the tensors that a call may write, as a `TorchFunctionMode` is told of it."""
     if is_in_place(func) or kwargs.get("inplace"):
         return tensors_in(args[0] if args else kwargs.get("tensor"))  # As `nn.init` passes it.
     if func in _STATISTICS:

@@ -11,7 +11,7 @@ from operator import is_
 from typing import Any
 
 from .._base.code import cached_by_class
-from .._base.errors import call_it, listing
+from .._base.errors import listing, name_module
 from .._base.torch_private import BOOKKEEPING, BUFFERS, NON_PERSISTENT
 from .._modules.layers import is_stock
 from .._modules.replica.bytecode import methods_named, plain_function, steps_of
@@ -26,7 +26,7 @@ class Attributes:
 
     def __init__(self, survey: Survey, twins: list[Any]) -> None:
         self.survey, self.twins = survey, twins
-        self.containers = survey.fact(_containers)
+        self.containers = survey.cached(_containers)
         self.before = {index: vars(twins[index]).copy() for index in self.containers}
 
     def warn_of_lost(self, method: str | None, rebound: list[str]) -> set[str]:
@@ -58,7 +58,7 @@ class Attributes:
             return buffers
         if lost := [name for name in names if name in read]:
             warnings.warn(
-                f"{call_it(path)}, a {type(twin).__name__}, keeps {listing(lost)} in plain "
+                f"{name_module(path)}, a {type(twin).__name__}, keeps {listing(lost)} in plain "
                 "attributes from one call to the next, but every call of fr.reparametrize starts "
                 "from the module as it is. Unless that is only a cache, which each call then "
                 "fills again, use fr.as_module or make it a buffer.",
@@ -68,7 +68,7 @@ class Attributes:
 
 
 def _containers(survey: Survey) -> dict[int, list[str]]:
-    """For each module of a user's class, the names of its lists and dicts."""
+    """Return, for each module of a user's class, the names of its lists and dicts."""
     return {
         index: [k for k, v in vars(m).items() if type(v) in (list, dict) and k not in BOOKKEEPING]
         for index, m in enumerate(survey.modules)
@@ -86,7 +86,9 @@ def _has_grown(own: Any, copy: Any) -> bool:
 
 @cached_by_class
 def _usage(cls: type, name: str, path: tuple[str, ...] = ()) -> tuple[set[str], set[str], set[str]]:
-    """The attributes that a method may read before it sets them, those it then sets, and all."""
+    """Return the attributes that a method may read before it sets them, those it then sets, and
+    all.
+    """
     read, updated, stored = set[str](), set[str](), set[str]()
     for function in filter(None, map(plain_function, methods_named(cls, name))):
         steps = steps_of(getattr(inspect.unwrap(function), "__code__", function.__code__))

@@ -11,7 +11,7 @@ from .._base.protocol import Tensors
 from .._base.tensors import differs, unequal
 
 
-def changed(
+def changed_state(
     before: Mapping[str, Tensor],
     after: Tensors,
     certain: Collection[str],
@@ -43,13 +43,13 @@ def changed(
             same = ~unequal(old, new).any()
             same = _in_all_members(same) if private.in_torch_func() else same
             # An assertion that fails on a GPU would end the process's use of it.
-            private.assert_in_graph(same.cpu(), lost([key], training))
+            private.assert_in_graph(same.cpu(), lost_state_message([key], training))
     return updates
 
 
 @torch.library.custom_op("functional_reparam::in_all_members", mutates_args=())
 def _in_all_members(flag: Tensor) -> Tensor:
-    """One flag for a whole `vmap` batch, because an assertion cannot take a batched one."""
+    """Return one flag for a whole `vmap` batch, because an assertion cannot take a batched one."""
     return flag.clone()
 
 
@@ -57,8 +57,8 @@ _in_all_members.register_fake(lambda flag: torch.empty_like(flag))
 _in_all_members.register_vmap(lambda info, dims, flag: (_in_all_members(flag.all()), None))
 
 
-def lost(keys: list[str], training: bool) -> str:
-    """The error for state that a call changes and does not return."""
+def lost_state_message(keys: list[str], training: bool) -> str:
+    """Return the error for state that a call changes and does not return."""
     other_way = (
         "run in eval mode (module.eval() or training=False)" if training else "use fr.as_module"
     )

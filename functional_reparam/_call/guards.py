@@ -9,7 +9,7 @@ import torch
 from .._base import torch_private as private
 from .._base.errors import listing
 from .._base.protocol import Tensors
-from .._base.tensors import surely_differ, tensors_in
+from .._base.tensors import known_to_differ, tensors_in
 from .._modules.survey import Survey
 
 
@@ -22,7 +22,7 @@ class Guard:
         self.is_eager = not torch.compiler.is_compiling()
         if self.is_eager:
             self.versions, self.first_node = (
-                private.unseen(private.versions, tensors.values()),
+                private.run_without_function_modes(private.versions, tensors.values()),
                 private.next_node_number(),
             )
 
@@ -39,7 +39,7 @@ class Guard:
 
 
 def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
-    """Some operators take a meta weight with a real input and return uninitialised memory."""
+    """Refuse meta weights for a real input. Some operators would return uninitialised memory."""
     for key, tensor in tensors.items():
         if tensor.is_meta and any(t.ndim and not t.is_meta for t in tensors_in(arguments)):
             raise ValueError(
@@ -51,7 +51,7 @@ def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
 
 def refuse_written(tensors: Tensors, versions: list[int]) -> None:
     """Report originals that the call wrote in a way that `find_writes` did not foresee."""
-    now = private.unseen(private.versions, tensors.values())
+    now = private.run_without_function_modes(private.versions, tensors.values())
     if now != versions:
         keys = [key for key, old, new in zip(tensors, versions, now, strict=True) if old != new]
         raise RuntimeError(
@@ -97,7 +97,9 @@ def refuse_new_buffers(survey: Survey, twins: list[Any]) -> None:
             is_cache = attribute in twin.__dict__[private.NON_PERSISTENT]
             if tensor is not None and path + attribute not in survey.aliases and not is_cache:
                 way_out = "Run the module once before fr.init, or mark a cache persistent=False."
-                raise RuntimeError(no_place(path + attribute, "creates the buffer", way_out))
+                raise RuntimeError(
+                    cannot_hold_message(path + attribute, "creates the buffer", way_out)
+                )
 
 
 def refuse_half_kept(
@@ -111,7 +113,7 @@ def refuse_half_kept(
     buffer_of = {site[0]: key for key in kept for site in survey.slots[key].sites.values()}
     for name, indices in writers.items():
         keys = [buffer_of[index] for index in indices if index in buffer_of]
-        if keys and surely_differ(before[name], after[name]):
+        if keys and known_to_differ(before[name], after[name]):
             raise RuntimeError(
                 f"The forward writes the parameter {name!r} along with the buffer {keys[0]!r}, but "
                 "only buffers are state, so the next call would see half of the change. For an "
@@ -123,7 +125,10 @@ def refuse_half_kept(
 def without_late_state(
     steps: Generator[Any, Any, Any], survey: Survey, twins: list[Any]
 ) -> Generator[Any, Any, Any]:
-    """A generator's code runs after the call has returned its updates, so it may change none."""
+    """Run a generator, and raise if it changes a buffer.
+
+    The call has returned its updates by then.
+    """
 
     def buffers() -> Tensors:
         held = (twin.__dict__[private.BUFFERS] for twin in twins)
@@ -139,11 +144,11 @@ def without_late_state(
         return (yield from steps)
     finally:
         for key, tensor in buffers().items():
-            if surely_differ(before[key], tensor):
+            if known_to_differ(before[key], tensor):
                 way_out = "Return a list in place of yielding, or call one step at a time."
-                raise RuntimeError(no_place(key, "is a generator that changes", way_out))
+                raise RuntimeError(cannot_hold_message(key, "is a generator that changes", way_out))
 
 
-def no_place(path: str, deed: str, way_out: str) -> str:
-    """The error for a change to a buffer that no update can express."""
+def cannot_hold_message(path: str, deed: str, way_out: str) -> str:
+    """Return the error for a change to a buffer that no update can express."""
     return f"The forward {deed} {path!r}, a change that the originals cannot hold. {way_out}"

@@ -18,7 +18,7 @@ _BUFFERS = (*STATISTICS, "num_batches_tracked")
 
 
 def is_statistic(layer: nn.Module, attribute: str) -> bool:
-    """Whether a buffer is one that torch's own forward writes, and only in training mode."""
+    """Return whether a buffer is one that torch's own forward writes, and only in training mode."""
     is_norm = isinstance(layer, private.NORM_LAYER) and is_stock(type(layer))
     return is_norm and attribute in _BUFFERS and "forward" not in layer.__dict__
 
@@ -68,7 +68,10 @@ def _before(
 
 
 def _next_share(path: str, batches: Tensor) -> float:
-    """What `momentum=None` comes to. torch would read the count, which `vmap` does not allow."""
+    """Return what `momentum=None` comes to.
+
+    torch would read the count, which `vmap` does not allow.
+    """
     agreed = private.same_in_batch(batches.reshape(1))
     if agreed is None:
         raise RuntimeError(

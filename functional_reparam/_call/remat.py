@@ -22,7 +22,7 @@ _FLAG, CHECKPOINT = "gradient_checkpointing", "_gradient_checkpointing_func"
 
 
 def named_blocks(survey: Survey, patterns: tuple[str, ...], option: str = "remat") -> list[int]:
-    """The indices of the outermost submodules that fit a glob and have a forward."""
+    """Return the indices of the outermost submodules that fit a glob and have a forward."""
     runs = {
         path[:-1]: index
         for path, index in survey.by_path.items()
@@ -41,8 +41,8 @@ def named_blocks(survey: Survey, patterns: tuple[str, ...], option: str = "remat
     return list(dict.fromkeys(runs[path] for path in outermost))
 
 
-def checkpointing(modules: Iterable[Any]) -> list[nn.Module]:
-    """Under `torch.func`, the modules in which transformers' checkpointing is switched on."""
+def checkpointing_modules(modules: Iterable[Any]) -> list[nn.Module]:
+    """Return, under `torch.func`, the modules in which transformers' checkpointing is on."""
     if not private.in_torch_func():
         return []
     return [m for m in modules if m.__dict__.get(_FLAG) is True and CHECKPOINT in m.__dict__]
@@ -52,8 +52,8 @@ def recomputed_modules(survey: Survey, patterns: tuple[str, ...]) -> list[nn.Mod
     """Return the submodules that backward runs again. A compiler decides that for itself."""
     if torch.compiler.is_compiling():
         return []
-    named = survey.fact(named_blocks, patterns) if patterns else []
-    return [survey.modules[index] for index in named] + checkpointing(survey.modules)
+    named = survey.cached(named_blocks, patterns) if patterns else []
+    return [survey.modules[index] for index in named] + checkpointing_modules(survey.modules)
 
 
 def seats_of(block: nn.Module, kind: str) -> list[Seat]:
@@ -61,7 +61,9 @@ def seats_of(block: nn.Module, kind: str) -> list[Seat]:
 
 
 def as_checkpoint(block: nn.Module, recompute: Callable[..., Any]) -> Callable[..., Any]:
-    """A `CHECKPOINT` for this module, from a function of the module, a call and its arguments."""
+    """Return a `CHECKPOINT` for this module, from a function of the module, a call and its
+    arguments.
+    """
     weak: Any = weakref.ref(block)  # A cycle would keep the derived weights alive.
 
     def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -75,14 +77,14 @@ def as_checkpoint(block: nn.Module, recompute: Callable[..., Any]) -> Callable[.
 
 def recompute_blocks(survey: Survey, twins: list[Any], patterns: tuple[str, ...]) -> None:
     """Have a replica recompute the blocks that the globs or transformers name."""
-    for twin in checkpointing(twins):
+    for twin in checkpointing_modules(twins):
         if torch.compiler.is_compiling():  # A compiler decides for itself what to keep.
             twin.__dict__[_FLAG] = False
         else:
             vars(twin)[CHECKPOINT] = as_checkpoint(twin, _with_state)
     if not patterns or torch.compiler.is_compiling():
         return
-    for index in survey.fact(named_blocks, patterns):
+    for index in survey.cached(named_blocks, patterns):
         twin = twins[index]
         own = vars(twin).get("forward")
         vars(twin)["forward"] = functools.partial(_forward, weakref.ref(twin), own)

@@ -20,7 +20,7 @@ from .weights import CallWeights
 from .writes import find_writes
 
 
-def run(
+def run_call(
     plan: Plan,
     tensors: Tensors,
     options: CallOptions,

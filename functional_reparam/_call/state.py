@@ -8,12 +8,12 @@ from torch import Tensor
 
 from .._base import torch_private as private
 from .._base.protocol import Tensors
-from .._base.tensors import surely_differ, tensors_in
+from .._base.tensors import known_to_differ, tensors_in
 from .._base.torch_private import BUFFERS, PARAMETERS
-from .._modules.survey import Survey, holder
+from .._modules.survey import Survey, tensor_dict
 from . import guards, norm_layers
 from .attributes import Attributes
-from .changes import changed, lost
+from .changes import changed_state, lost_state_message
 from .options import CallOptions
 from .weights import CallWeights
 from .writes import Writes
@@ -35,7 +35,7 @@ class CallState:
         # The buffers that only their norm layer writes, which copies them itself.
         self._statistics: dict[str, None] = {}
         self._certain: set[str] = set()
-        for name, is_statistic in self.survey.fact(_buffers):
+        for name, is_statistic in self.survey.cached(_buffers):
             if is_statistic and not (writes.statistics or name in weights.plan.chains):
                 self._statistics[name] = None
                 continue
@@ -47,20 +47,20 @@ class CallState:
         """Note the replica as it is before the forward."""
         self.twins = twins
         self._attributes = None if torch.compiler.is_compiling() else Attributes(self.survey, twins)
-        for index in self.survey.fact(_norms):
+        for index in self.survey.cached(_norms):
             norm_layers.watch(
                 twins[index], self.survey.paths[index], self._certain, self._statistics
             )
 
     def by_path(self) -> Tensors:
-        """The copies under each of their names."""
+        """Return the copies under each of their names."""
         sites = [
             (name, site) for name in self.copies for site in self.survey.slots[name].sites.values()
         ]
         return {self.survey.paths[site[0]] + site[2]: self.copies[name] for name, site in sites}
 
     def originals_held(self) -> list[tuple[str, Tensor]]:
-        """The parameters of the replica that are the user's own tensors."""
+        """Return the parameters of the replica that are the user's own tensors."""
         ids = set(map(id, self.weights.tensors.values()))
         names = self.survey.slots.keys() - self.copies.keys() - self._statistics.keys()
         return [(name, self.values[name]) for name in names if id(self.values[name]) in ids]
@@ -69,10 +69,10 @@ class CallState:
         """Put a copy in the place of a parameter that the running forward is about to write."""
         self.writes.parameters[name], self.copies[name] = [], _writable(self.values[name], ())
         for index, kind, attribute in self.survey.slots[name].sites.values():
-            holder(self.twins[index], kind)[attribute] = self.copies[name]
+            tensor_dict(self.twins[index], kind)[attribute] = self.copies[name]
 
     def updates(self, options: CallOptions) -> Tensors:
-        """The originals that the call has changed. Raise if they would be lost."""
+        """Return the originals that the call has changed. Raise if they would be lost."""
         tensors, returned = self.weights.tensors, options.return_updates
         guards.refuse_new_buffers(self.survey, self.twins)
         after = self._buffers()
@@ -81,8 +81,8 @@ class CallState:
         certain = self._certain.union(
             [k for k, v in self.weights.state.items() if private.has_values(v)]
         )
-        training = not returned and any([twin.training for twin in self.twins])  # noqa: C419
-        updates = changed(tensors, state, certain, returned, training)
+        training = not returned and any([twin.training for twin in self.twins])
+        updates = changed_state(tensors, state, certain, returned, training)
         if self._attributes is not None:
             rebound = [key for key in updates if after.get(key) is not self.copies.get(key)]
             for key in self._attributes.warn_of_lost(options.method, rebound):
@@ -92,20 +92,22 @@ class CallState:
             dropped = {k: v for k, v in self.writes.parameters.items() if k not in frozen}
             guards.refuse_half_kept(self.survey, dropped, self.values, self.copies, kept)
             if frozen and not (returned or updates):
-                warnings.warn(lost(list(frozen), training), stacklevel=4)
+                warnings.warn(lost_state_message(list(frozen), training), stacklevel=4)
             updates |= frozen if returned else {}
         if updates and not returned:
-            raise RuntimeError(lost(list(updates), training))
+            raise RuntimeError(lost_state_message(list(updates), training))
         # A recomputed checkpoint writes the replica's copies once more.
         return {key: new.clone() if key in self.copies else new for key, new in updates.items()}
 
     def _held(self, name: str) -> Any:
         index, kind, attribute = self.survey.slots[name].sites[name]
-        held = holder(self.twins[index], kind)
+        held = tensor_dict(self.twins[index], kind)
         return dict.get(held, attribute) if isinstance(held, dict) else held.get(attribute)
 
     def _buffers(self) -> Tensors:
-        """By key, the buffers that the call may have changed, if the originals can hold them."""
+        """Return, by key, the buffers that the call may have changed, if the originals can hold
+        them.
+        """
         plan, after = self.weights.plan, {}
         for name in self._statistics:
             if self._held(name) is not self.values[name]:
@@ -113,23 +115,29 @@ class CallState:
         for path, new in (self.carried | after).items():
             name = self.survey.aliases[path].name
             if not isinstance(new, Tensor):
-                raise RuntimeError(guards.no_place(path, "removes the buffer", "Keep it a tensor."))
-            if name in after and new is not after[name] and surely_differ(after[name], new):
-                raise RuntimeError(guards.no_place(path, "unties the buffer", "Write it in place."))
+                raise RuntimeError(
+                    guards.cannot_hold_message(path, "removes the buffer", "Keep it a tensor.")
+                )
+            if name in after and new is not after[name] and known_to_differ(after[name], new):
+                raise RuntimeError(
+                    guards.cannot_hold_message(path, "unties the buffer", "Write it in place.")
+                )
             after[name] = new
         for name in [name for name in after if name in self.copies]:
             is_derived = name in plan.chains and bool(plan.chains[name].links)
             if after[name] is self.copies[name] and private.is_unwritten(after[name]):
                 del after[name]
-            elif is_derived and surely_differ(self.values[name], after.pop(name)):
+            elif is_derived and known_to_differ(self.values[name], after.pop(name)):
                 raise RuntimeError(
-                    guards.no_place(name, "writes the derived buffer", "Drop its transform.")
+                    guards.cannot_hold_message(
+                        name, "writes the derived buffer", "Drop its transform."
+                    )
                 )
         order = self.survey.slots if self._statistics and self.carried else after
         return {name: after[name] for name in order if name in after}
 
     def _frozen_parameters(self) -> Tensors:
-        """Those that the forward has changed or rebound, as a codebook is."""
+        """Return the frozen parameters that the forward has changed or rebound."""
         assert self._attributes is not None
         names, found = list(self.writes.parameters), {}
         for index in self._attributes.before:
@@ -146,13 +154,19 @@ class CallState:
             is_state = not (
                 slot.learns or self.values[name].requires_grad or vars(layer).get("max_norm")
             )
-            if is_state and not private.is_unwritten(new) and surely_differ(self.values[name], new):
+            if (
+                is_state
+                and not private.is_unwritten(new)
+                and known_to_differ(self.values[name], new)
+            ):
                 found[name] = new.detach()
         return found
 
 
 def _buffers(survey: Survey) -> list[tuple[str, bool]]:
-    """Each buffer, and whether it is a statistic of one of torch's norm layers and nothing else."""
+    """Return each buffer, and whether it is a statistic of one of torch's norm layers and nothing
+    else.
+    """
     found = []
     for name, slot in survey.slots.items():
         index, kind, attribute = slot.sites[name]
@@ -168,7 +182,9 @@ def _norms(survey: Survey) -> list[int]:
 
 
 def _writable(weight: Tensor, arguments: object) -> Tensor:
-    """A copy that is batched wherever an argument is, so that it can take in values from them."""
+    """Return a copy that is batched wherever an argument is, so that it can take in values from
+    them.
+    """
     if private.in_torch_func():
         for argument in tensors_in(arguments):
             weight = weight + argument.new_zeros((), dtype=weight.dtype, device=weight.device)

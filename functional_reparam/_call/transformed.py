@@ -50,7 +50,7 @@ def call_transformed(
     if not (private.in_torch_func() or private.in_forward_mode()):
         return call(args, kwargs)
     if torch.compiler.is_compiling():
-        if not any([_may_need_stand_ins(module) for module in modules]):  # noqa: C419
+        if not any([_may_need_stand_ins(module) for module in modules]):
             return call(args, kwargs)
         with PlainNorms():
             return call(args, kwargs)
@@ -74,7 +74,7 @@ def _may_need_stand_ins(module: nn.Module) -> bool:
 
 
 def _way_out(error: RuntimeError) -> str | None:
-    """Advice for an error of torch's that `fr.func` solves."""
+    """Return advice for an error of torch's that `fr.func` solves."""
     text, stack = str(error), private.torch_func_stack()
     cause = next((cause for words, cause in _ONLY_EAGER.items() if words in text), None)
     is_batching = any(words in text for words in ("vmap", "Batching rule", "broadcast shape"))

@@ -24,7 +24,7 @@ def watch_first_call(forward: Callable[[], Any], state: CallState, method: str |
     """Run the forward. The first time in this mode, give it a copy of whatever it writes."""
     if torch.compiler.is_compiling():
         return forward()
-    passed = state.survey.fact(_passed)
+    passed = state.survey.cached(_passed)
     mode = method, state.twins[0].training, torch.is_grad_enabled(), *state.weights.plan.chains
     if mode in passed or not _can_watch(state.survey.modules, state.twins):
         passed.add(mode)
@@ -39,7 +39,7 @@ def _passed(survey: Survey) -> set[Any]:
 
 
 def _can_watch(modules: list[nn.Module], twins: list[Any]) -> bool:
-    """False if there is only torch's code, or a mode would make it run other kernels."""
+    """Return False if there is only torch's code, or a mode would make it run other kernels."""
     if any(isinstance(twin, nn.MultiheadAttention) and not twin.training for twin in twins):
         return False
     has_code = (not is_stock(type(m)) or any(private.HOOKS_OF(vars(m))) for m in modules)
@@ -65,7 +65,7 @@ class _CopyOnWrite(TorchFunctionMode):
             if id(target) in self.views and self.views[id(target)][1] not in self.state.copies:
                 with torch.set_grad_enabled(self.has_gradients):
                     self.state.copy_late(name := self.views[id(target)][1])
-                self.state.survey.fact(seen_writes).add(name)
+                self.state.survey.cached(seen_writes).add(name)
         if any(map(self._is_stale, tensors_in((args, kwargs)))):
             args, kwargs = private.pytree.tree_map_only(Tensor, self._current, (args, kwargs))
         result = func(*args, **kwargs)

@@ -11,7 +11,7 @@ from .._base.protocol import Tensors
 from .._base.torch_private import PARAMETERS
 from .._modules.operations import operation_of
 from .._weights.deferred.backward import recomputing_weights
-from .._weights.deferred.weight import Deferred, replaying, run_layer
+from .._weights.deferred.weight import Deferred, replay_in_backward, run_layer
 from .._weights.derive import Derivation, weights_of
 from .._weights.plan import Plan
 from .options import CallOptions
@@ -43,7 +43,7 @@ class CallWeights(Derivation):
         if eager and plan.stacks and not (options.lazy or blocks) and private.is_eager_autograd():
             self._derive_stacks(written)
         if eager and options.generator is not None:  # For a checkpoint around the whole call.
-            replaying(options.generator, [], self._derive_rest, written)
+            replay_in_backward(options.generator, [], self._derive_rest, written)
         else:
             self._derive_rest(written)
         self.values = {**tensors, **self.values}
@@ -59,17 +59,17 @@ class CallWeights(Derivation):
                 self.state.update(state)
 
     def _derive_rest(self, written: Collection[str]) -> None:
-        for name, weight in self.plan.fact(weights_of, tuple(written)).items():
+        for name, weight in self.plan.cached(weights_of, tuple(written)).items():
             if name not in self.values:
                 self.derive(weight, self._is_lazy or self.plan.owners[name] in self._inside)
 
     def built_by_path(self) -> Tensors:
-        """The derived parameters that are not deferred, under each of their names."""
-        values, paths = self.values, self.plan.fact(_derived_paths)
+        """Return the derived parameters that are not deferred, under each of their names."""
+        values, paths = self.values, self.plan.cached(_derived_paths)
         return {path: values[name] for path, name in paths if isinstance(values[name], Tensor)}  # type: ignore[misc]
 
     def seated(self) -> dict[str, Any]:
-        """What a replica holds, by first name."""
+        """Return what a replica holds, by first name."""
         if not torch.compiler.is_dynamo_compiling():
             return self.values
         # The compiler drops a weight that nothing reads.

@@ -18,7 +18,7 @@ from .._base import torch_private as private
 from .._base.code import cached_by_class
 from .._base.torch_private import CHILDREN, PARAMETERS
 from .._modules.layers import is_stock
-from .._modules.replica.bytecode import Reading, methods_named, reached, reading_of
+from .._modules.replica.bytecode import Reading, methods_named, reached_methods, reading_of
 from .._modules.survey import Survey
 
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -72,8 +72,8 @@ def find_writes(survey: Survey, method: str | None = None, derived: Any = ()) ->
     if torch.compiler.is_dynamo_compiling():  # It runs `_while_tracing` outside its trace.
         names, statistics = _while_tracing(survey.modules[0], method, tuple(derived))
         return Writes({name: [] for name in names}, statistics)
-    written: dict[str, list[int]] = {name: [] for name in sorted(survey.fact(seen_writes))}
-    suspects, statistics = survey.fact(_suspects, method)
+    written: dict[str, list[int]] = {name: [] for name in sorted(survey.cached(seen_writes))}
+    suspects, statistics = survey.cached(_suspects, method)
     for index, code in suspects:
         code = _with_instance(code, survey.modules[index])
         statistics = statistics or not _STATISTICS.isdisjoint(code.names)
@@ -84,7 +84,7 @@ def find_writes(survey: Survey, method: str | None = None, derived: Any = ()) ->
 
 
 def seen_writes(survey: Survey) -> set[str]:
-    """As a fact of the survey, the parameters that a trial has seen written."""
+    """Return the parameters that a first call was seen to write. The survey caches this set."""
     return set()
 
 
@@ -95,7 +95,7 @@ def _while_tracing(module: nn.Module, method: str | None, derived: Any) -> tuple
 
 
 def _named(survey: Survey, index: int, code: Code, derived: Any) -> Iterator[str]:
-    """The parameters that the code of one module can reach by the names that it uses."""
+    """Yield the parameters that the code of one module can reach by the names that it uses."""
     is_all, any_child = not _ALL.isdisjoint(code.written), not _ANY_CHILD.isdisjoint(code.names)
     pending, seen = [(survey.modules[index], False)], {index}
     while pending:
@@ -140,7 +140,7 @@ def _with_instance(code: Code, module: nn.Module) -> Code:
 
 
 def _suspects(survey: Survey, method: str | None) -> tuple[list[tuple[int, Code]], bool]:
-    """The modules that may write, with their class's code, and whether any names statistics."""
+    """Return the modules that may write, with their code, and whether any names statistics."""
     by_class, statistics = _of_classes(set(map(type, survey.modules)), method)
     suspects = [
         (index, by_class[type(module)])
@@ -154,14 +154,14 @@ def _suspects(survey: Survey, method: str | None) -> tuple[list[tuple[int, Code]
 
 
 def _of_classes(classes: set[type], method: str | None) -> tuple[dict[type, Code], bool]:
-    """Each class's `forward` with the methods that it mentions, and those that others call.
+    """Return each class's `forward` with the methods that it mentions, and those that others call.
 
     In the latter only writes through `.data` count, as the others are reported after the call.
     Guessing them would copy a whole model for `generate`, which runs under `no_grad`.
     """
     found = {cls: Code() if is_stock(cls) else _of_forward(cls) for cls in classes}
     statistics = False
-    for cls, reading in reached(classes, ["forward", *(method or "").split(".")]):
+    for cls, reading in reached_methods(classes, ["forward", *(method or "").split(".")]):
         statistics = statistics or not _STATISTICS.isdisjoint(reading.names)
         if reading.writes and "data" in reading.names:
             found[cls] = found[cls].merged(Code(*[reading.names] * 3))
@@ -170,7 +170,7 @@ def _of_classes(classes: set[type], method: str | None) -> tuple[dict[type, Code
 
 @cached_by_class
 def _of_forward(cls: type) -> Code:
-    codes = [_code_of(reading, cls) for _, reading in reached([cls], ["forward"])]
+    codes = [_code_of(reading, cls) for _, reading in reached_methods([cls], ["forward"])]
     return functools.reduce(Code.merged, codes, Code(names=frozenset({"forward"})))
 
 

@@ -18,7 +18,7 @@ _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weig
 
 
 def is_conv1d(cls: type) -> bool:
-    """Whether this is transformers' Conv1D, a linear layer stored as (in, out)."""
+    """Return whether this is transformers' Conv1D, a linear layer stored as (in, out)."""
     return cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
 
 
@@ -43,7 +43,7 @@ def layout_of(owner: nn.Module, attribute: str, ndim: int) -> Layout:
 
 
 def is_stock(cls: type) -> bool:
-    """Whether a class is one of torch's own layers, whose forward is known to behave."""
+    """Return whether a class is one of torch's own layers, whose forward is known to behave."""
     return cls.__module__.startswith("torch.nn.modules.")
 
 
@@ -51,7 +51,7 @@ STATISTICS = ("running_mean", "running_var")
 
 
 def statistics_of(survey: Survey) -> set[str]:
-    """The first names of all running statistics."""
+    """Return the first names of all running statistics."""
     return {
         name
         for name, slot in survey.slots.items()

@@ -9,7 +9,7 @@ from torch.nn import functional
 from .._base import torch_private as private
 from .._base.code import cached_by_class
 from .._base.layout import IN_OUT, LOOKUP, OUT_IN
-from .._base.product import Operation, Product, promoted
+from .._base.product import Operation, Product, in_common_dtype
 from .._base.rows import from_rows
 from ..func._stand_ins.embeddings import without_gradient
 from .layers import CONVOLUTIONS, is_conv1d, layout_of
@@ -18,7 +18,7 @@ LINEAR = (Operation(OUT_IN), Operation(IN_OUT))
 
 
 def operation_of(layer: Any, cls: type | None = None) -> Operation | None:
-    """What a layer does with its `weight`, or None if its class may do anything else."""
+    """Return what a layer does with its `weight`, or None if its class may do anything else."""
     cls = cls or type(layer)
     if cls is nn.Linear:
         return LINEAR[0]
@@ -35,7 +35,7 @@ def operation_of(layer: Any, cls: type | None = None) -> Operation | None:
 
 
 def _stock_place(cls: Any) -> int | None:
-    """Where in the MRO the known layer is whose forward a class keeps."""
+    """Return where in the MRO the known layer is whose forward a class keeps."""
     for place, base in enumerate(cls.__mro__):
         if base in (nn.Linear, nn.Embedding, *CONVOLUTIONS) or is_conv1d(base):
             methods = ["forward", private.CONVOLVE] if base in CONVOLUTIONS else ["forward"]
@@ -63,7 +63,7 @@ class Convolution(_NotFused):
         self.output_padding = layer.output_padding if output_padding is None else output_padding
 
     def sized(self, input: Tensor, output_size: list[int] | None) -> "Convolution":
-        """This transposed convolution for one call of the layer."""
+        """Return this transposed convolution for one call of the layer."""
         return Convolution(self.layer, private.output_padding(self.layer, input, output_size))
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -75,7 +75,7 @@ class Convolution(_NotFused):
         return convolve(input, weight, bias, *settings)  # type: ignore[no-any-return]
 
     def low_rank(self, input: Tensor, a: Tensor, b: Tensor, gain: Tensor | float) -> Tensor:
-        input, a, b = promoted(input, a, b)
+        input, a, b = in_common_dtype(input, a, b)
         groups, rank, inputs = self.layout.groups, len(a), self.layer.in_channels
         channels = (inputs, rank) if self.layer.transposed else (groups * rank, inputs // groups)
         kernel = from_rows(a.repeat(groups, 1), (*channels, *self.layer.kernel_size), self.layout)
@@ -98,7 +98,7 @@ class Lookup(_NotFused):
         return functional.embedding(input, weight)
 
     def low_rank(self, input: Tensor, a: Tensor, b: Tensor, gain: Tensor | float) -> Tensor:
-        hidden, _, b = promoted(functional.embedding(input, a.mT) * gain, b, b)
+        hidden, _, b = in_common_dtype(functional.embedding(input, a.mT) * gain, b, b)
         return functional.linear(hidden, b)
 
     def scale_inputs(self, x: Product, gain: Tensor, input: Tensor, bias: Tensor | None) -> Tensor:

@@ -66,7 +66,7 @@ def select(
 
 
 def _refuse_misspelt(survey: Survey, excluded: tuple[str, ...]) -> None:
-    """A glob may fit other models only, but not stop at a submodule, and a name must exist."""
+    """Refuse a name that does not exist, and a glob that stops at a submodule."""
     for pattern in excluded:
         if any(matches(name, [pattern]) for name in survey.aliases):
             continue

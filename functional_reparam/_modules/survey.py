@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.jit import ScriptModule
 
-from .._base.errors import call_it, describe, suggest
+from .._base.errors import describe, name_module, suggest
 from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS
 
 ATTRIBUTES = ""
@@ -33,20 +33,22 @@ class Slot:
         return self.tensor.requires_grad and self.kind != BUFFERS
 
 
-class Remembering:
-    """Keeps what functions find out about it. `plan_cache` says what that may depend on."""
+class Memoized:
+    """Caches what functions find out about it. `plan_cache` says what that may depend on."""
 
     facts: dict[Any, Any]
 
-    def fact(self, find: Callable[..., _Fact], *args: Hashable) -> _Fact:
+    def cached(self, find: Callable[..., _Fact], *args: Hashable) -> _Fact:
         """Return `find(self, *args)`, which must hold no module, class or tensor."""
         if is_compiling():
             return find(self, *args)
         found: Any = self.facts.get((find, args))
-        return self.facts.setdefault((find, args), find(self, *args)) if found is None else found  # type: ignore[no-any-return]
+        if found is None:
+            found = self.facts.setdefault((find, args), find(self, *args))
+        return found  # type: ignore[no-any-return]
 
 
-class Survey(Remembering):
+class Survey(Memoized):
     """One walk over a module tree.
 
     Attributes:
@@ -79,8 +81,8 @@ class Survey(Remembering):
             return
         if isinstance(module, ScriptModule):
             raise TypeError(
-                f"{call_it(path)} is scripted or traced by torch.jit and keeps its weights in C++. "
-                "Use the original."
+                f"{name_module(path)} is scripted or traced by torch.jit and keeps its weights in "
+                "C++. Use the original."
             )
         self.by_path[path] = index
         state = module.__dict__
@@ -101,23 +103,23 @@ class Survey(Remembering):
         return slot
 
     def tensors(self) -> list[Tensor]:
-        """The tensor of each slot."""
+        """Return the tensor of each slot."""
         return self.known_tensors or [slot.tensor for slot in self.slots.values()]
 
     def owner(self, name: str) -> tuple[int | None, str]:
-        """The index of the module that a dotted name points into, and the name's last part."""
+        """Return the index of the module that a dotted name points into, and its last part."""
         path, dot, attribute = name.rpartition(".")
         return self.by_path.get(path + dot), attribute
 
     def has(self, name: str) -> bool:
-        """Whether a name is that of a parameter, a buffer or a plain tensor attribute."""
+        """Return whether a name is that of a parameter, a buffer or a plain tensor attribute."""
         if name in self.aliases:
             return True
         index, attribute = self.owner(name)
         return index is not None and isinstance(self.modules[index].__dict__.get(attribute), Tensor)
 
     def adopt(self, name: str, source: str) -> Slot:
-        """Like `find`, but a plain tensor attribute becomes one of the module's tensors."""
+        """Find a tensor, and make a plain tensor attribute one of the module's tensors."""
         if isinstance(name, str) and name not in self.aliases and self.has(name):
             index, attribute = self.owner(name)
             assert index is not None
@@ -127,7 +129,10 @@ class Survey(Remembering):
         return self.find(name, source)
 
     def find(self, name: str, source: str, others: Sequence[str] = ()) -> Slot:
-        """The tensor with this name or alias. `source` is the argument to blame in an error."""
+        """Return the tensor with this name or alias.
+
+        `source` is the argument to blame in an error.
+        """
         if not isinstance(name, str):
             raise TypeError(f"The keys of {source} are tensor names, not {describe(name)}.")
         if name in self.aliases:
@@ -159,6 +164,6 @@ class Survey(Remembering):
         return type(self.modules[0]).__name__
 
 
-def holder(module: nn.Module, kind: str) -> dict[str, Any]:
-    """The dict in which a module keeps its tensors of one kind."""
+def tensor_dict(module: nn.Module, kind: str) -> dict[str, Any]:
+    """Return the dict in which a module keeps its tensors of one kind."""
     return module.__dict__[kind] if kind else module.__dict__

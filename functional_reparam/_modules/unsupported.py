@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .._base import torch_private as private
-from .._base.errors import call_it
+from .._base.errors import name_module
 from .layers import is_stock
 from .survey import Survey
 
@@ -20,17 +20,19 @@ def refuse_unsupported(survey: Survey) -> None:
             continue
         if swaps_tensors(module):
             raise ValueError(
-                f"{call_it(path)} is offloaded by accelerate, whose hook would put the module's "
-                "own weights back at each call. Pass the module without offloading, and offload "
-                "fr.as_module(...) or fr.materialize(...)."
+                f"{name_module(path)} is offloaded by accelerate, whose hook would put the "
+                "module's own weights back at each call. Pass the module without offloading, and "
+                "offload fr.as_module(...) or fr.materialize(...)."
             )
         problem = _problem(module)
         if problem:
-            raise TypeError(f"{call_it(path)} {problem}")
+            raise TypeError(f"{name_module(path)} {problem}")
 
 
 def swaps_tensors(module: nn.Module) -> bool:
-    """Whether a hook of accelerate loads, moves or casts the module's tensors around each call."""
+    """Return whether a hook of accelerate loads, moves or casts the module's tensors around each
+    call.
+    """
     hook = module.__dict__.get("_hf_hook")
     for each in getattr(hook, "hooks", [hook]):
         if getattr(each, "offload", False) or type(each).__name__ in (

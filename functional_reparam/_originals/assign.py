@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._base.dicts import OriginalsT, Transforms, replaced
 from .._base.errors import describe
 from .._base.protocol import Tensors
-from .._base.tensors import fresh, is_same, leaf_like, refuse_differentiated
+from .._base.tensors import detached_copy, is_same, leaf_like, refuse_differentiated
 from .._weights.plan import Plan, bind
 from .._weights.reach import reach
 
@@ -64,7 +64,7 @@ def assign(
             refuse_differentiated(tensors[key], "assign", repr(key))
             is_input = chain is None or (key in chain.inputs and key not in pinned)
             if is_input or not is_same(value, tensors[key]):
-                new[key] = leaf_like(fresh(value), tensors[key])
+                new[key] = leaf_like(detached_copy(value), tensors[key])
     return replaced(originals, new)
 
 

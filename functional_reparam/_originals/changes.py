@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._base.dicts import Originals, Transforms, flatten, parts_of, restructure
 from .._base.errors import describe, listing
 from .._base.protocol import Role, Tensors
-from .._base.tensors import fresh, is_inexact, is_same, leaf_like, refuse_differentiated
+from .._base.tensors import detached_copy, is_inexact, is_same, leaf_like, refuse_differentiated
 from .._weights.chain import Chain
 from .._weights.plan import Plan
 from .._weights.reach import reproduces
@@ -38,12 +38,16 @@ class Changes:
             if old is None:
                 if not any(key in part for part in self.parts):
                     self._add(
-                        key, fresh(value), "fixed" if frozen else chain.fields[key].role, home, like
+                        key,
+                        detached_copy(value),
+                        "fixed" if frozen else chain.fields[key].role,
+                        home,
+                        like,
                     )
             elif not is_same(value, old):
                 if old.requires_grad and old.shape == value.shape:
-                    self.overwritten[key] = fresh(value)
-                next(p for p in self.parts if key in p)[key] = leaf_like(fresh(value), old)
+                    self.overwritten[key] = detached_copy(value)
+                next(p for p in self.parts if key in p)[key] = leaf_like(detached_copy(value), old)
         self.unneeded.update(set(old_keys) - stored.keys())
 
     def forget(self, keys: list[str]) -> None:

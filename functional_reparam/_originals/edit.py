@@ -90,7 +90,7 @@ def add_transforms(
 
 
 def _like(chain: Chain | None, tensors: Tensors, weight: Tensor) -> Tensor:
-    """The stored tensor that stands for a weight, which tells whether it trains."""
+    """Return the stored tensor that stands for a weight, which tells whether it trains."""
     return weight if chain is None else tensors[chain.needs()[0]]
 
 

@@ -9,7 +9,7 @@ from .._base.dicts import Transforms
 from .._base.errors import listing, suggest
 from .._base.globs import Patterns, as_patterns, matches
 from .._base.protocol import Field, Role, Tensors
-from .._base.tensors import fresh, is_inexact
+from .._base.tensors import detached_copy, is_inexact
 from .._base.torch_private import has_values
 from .._modules.layers import statistics_of
 from .._weights.chain import Chain
@@ -68,14 +68,18 @@ def init(
     for key in roles:
         tensor = tensors.pop(key).detach()
         if key in chosen:
-            params[key] = fresh(tensor).requires_grad_() if requires_grad else fresh(tensor)
+            params[key] = (
+                detached_copy(tensor).requires_grad_() if requires_grad else detached_copy(tensor)
+            )
         else:
-            buffers[key] = tensor if not copy and key in plan.survey.slots else fresh(tensor)
+            buffers[key] = (
+                tensor if not copy and key in plan.survey.slots else detached_copy(tensor)
+            )
     return params, buffers
 
 
 def _started(plan: Plan, generator: torch.Generator | None) -> tuple[Tensors, dict[str, Role]]:
-    """The first value of every key, and in the module's order what each is for."""
+    """Return the first value of every key, and in the module's order what each is for."""
     slots, statistics = plan.survey.slots, statistics_of(plan.survey)
     tensors = {name: slot.tensor for name, slot in slots.items() if name not in plan.chains}
     chains: dict[str, Chain] = {}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.dicts import Originals, Transforms
-from .._base.tensors import fresh, leaf_like, require_plain
+from .._base.tensors import detached_copy, leaf_like, require_plain
 from .._modules.replica.replica import copy_module
 from .._modules.survey import Survey
 from .._modules.unsupported import refuse_unsupported
@@ -28,7 +28,9 @@ def materialize(module: nn.Module, originals: Originals, transforms: Transforms)
     require_plain(tensors, "materialize")
     with torch.no_grad():
         weights = derive_all(plan, tensors)
-    plain = copy_module(plan.survey, lambda name, old: leaf_like(fresh(weights.pop(name)), old))
+    plain = copy_module(
+        plan.survey, lambda name, old: leaf_like(detached_copy(weights.pop(name)), old)
+    )
     for layer in plain.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # Only here are the tensors the copy's own to move.

@@ -127,7 +127,7 @@ def _checked(of: Mapping[str, Tensor], first: Tensors) -> Tensors:
 
 
 def _relevant(plan: Plan, tensors: Tensors, varying: Tensors) -> Tensors:
-    """For each key that a fixed mask hides in part, the entries that matter."""
+    """Return, for each key that a fixed mask hides in part, the entries that matter."""
     readers: dict[str, list[Tensor | None]] = {}
     for chain in plan.ordered.values():
         hidden: dict[str, Tensor] = {}

@@ -10,7 +10,7 @@ from .._base.autocast import without_autocast
 from .._base.dicts import OriginalsT, Transforms, replaced
 from .._base.errors import describe, listing
 from .._base.protocol import Tensors
-from .._base.tensors import fresh, is_same, leaf_like, refuse_differentiated
+from .._base.tensors import detached_copy, is_same, leaf_like, refuse_differentiated
 from .._weights.chain import Chain
 from .._weights.plan import Plan, bind
 from .._weights.reach import reach
@@ -90,14 +90,16 @@ def _chosen(plan: Plan, names: str | Iterable[str] | None) -> list[Chain]:
 
 
 def _recentered(chain: Chain, tensors: Tensors) -> Tensors:
-    """The tensors of one chain that change."""
+    """Return the tensors of one chain that change."""
     now = {key: tensors[key] for key in chain.needs()}
     device = next(iter(now.values())).device.type
     with torch.no_grad():
         for position, link in enumerate(chain.links):
             if hasattr(link.transform, "recenter"):
                 now |= without_autocast(device, partial(_moved, chain, position, now))
-    return {key: fresh(value) for key, value in now.items() if not is_same(value, tensors[key])}
+    return {
+        key: detached_copy(value) for key, value in now.items() if not is_same(value, tensors[key])
+    }
 
 
 def _moved(chain: Chain, position: int, tensors: Tensors) -> Tensors:

@@ -16,7 +16,9 @@ from .._weights.plan import Plan
 
 
 def in_starting_order(plan: Plan) -> list[Chain]:
-    """The module's chains in its own order, but each after those that make what it starts from."""
+    """Return the module's chains in its own order, but each after those that make what it starts
+    from.
+    """
     makers = {
         key: c for c in list(plan.ordered.values())[::-1] for key in c.declared if key != c.name
     }

@@ -55,10 +55,10 @@ class Link:
 
     def own(self, tensors: Mapping[str, Tensor]) -> Tensors:
         own = {field: tensors[key] for field, key in self.keys.items()}
-        return beside(tensors[self.home], own) if self.home and self.home in tensors else own
+        return to_device_of(tensors[self.home], own) if self.home and self.home in tensors else own
 
 
-def beside(tensor: Tensor, others: Tensors) -> Tensors:
+def to_device_of(tensor: Tensor, others: Tensors) -> Tensors:
     """Bring tensors to the device of one, as when layers on two devices share them."""
     device = tensor.device
     return {key: x if x.device == device else x.to(device) for key, x in others.items()}
@@ -119,7 +119,7 @@ class Chain:
         self._find_home()
 
     def _find_home(self) -> None:
-        """Tensors that come from other layers may be elsewhere, so an own one gives the device."""
+        """Choose the key that gives the device, since other layers' tensors may be elsewhere."""
         own = [key for key in self.declared if key not in self.shared and key not in self.upstream]
         self._home = own[0] if 0 < len(own) < len(self.reads) else None
         for link in self.links:
@@ -148,14 +148,15 @@ class Chain:
             if key in self.declared and not (is_shared and key in self.shared):
                 raise ValueError(two_owners(key, f"two links of {self.name!r}"))
             self.declared[key] = fields[field]
-            self.shared += [key] * is_shared
+            if is_shared:
+                self.shared.append(key)
         owned = {field: key for field, key in keys.items() if field not in inputs}
         owned |= self._borrowed(transform, traits.borrows)
         is_stateful = has_step(transform) and "state" in [field.role for field in fields.values()]
         self.links.append(Link(transform, runs, owned, inputs, traits, is_stateful))
 
     def _borrowed(self, transform: Transform, field: str | None) -> dict[str, str]:
-        """The keys that a link reads from its equals, by the name under which it gets them."""
+        """Return the keys that a link reads from its equals, by their names in `own`."""
         if field == "x" and self.links:
             raise ValueError(
                 f"{self.title(transform)} reads stored weights, and must be a first link."
@@ -177,7 +178,7 @@ class Chain:
                 self.fields[name] = Field(each.shape, field.role) if follows else each
 
     def with_links(self, transforms: Sequence[Transform], stored: Container[str] = ()) -> "Chain":
-        """A chain of these links in the same place."""
+        """Return a chain of these links in the same place."""
         sources = self.sources if transforms and traits_of(transforms[0]).sources else ()
         chain = Chain(self.name, self.shape, self.layout, transforms, stored, sources, self.peers)
         chain.connect(self.upstream)
@@ -193,12 +194,12 @@ class Chain:
         return CallContext(*place, training, generator, memo, self.peers)
 
     def trained_keys(self, learns: bool) -> set[str]:
-        """The keys that train by default, given whether the module trains the weight."""
+        """Return the keys that train by default, given whether the module trains the weight."""
         roles = ("trainable", "input", "weight") if learns else ("trainable",)
         return {key for key, field in self.fields.items() if field.role in roles}
 
     def needs(self) -> list[str]:
-        """Every stored key that the weight depends on."""
+        """Return every stored key that the weight depends on."""
         found: dict[str, None] = {}
         pending, seen = [(self, key) for key in self.reads[::-1]], set()
         while pending:
@@ -213,7 +214,10 @@ class Chain:
     def given(
         self, tensors: Mapping[str, Tensor], derived: Tensors | None = None
     ) -> Mapping[str, Tensor]:
-        """What the links are given in eval mode. `derived` keeps each source that it takes."""
+        """Return what the links are given in eval mode.
+
+        `derived` keeps each source that it takes.
+        """
         if not self.upstream:
             return tensors
         derived = {} if derived is None else derived
@@ -221,19 +225,19 @@ class Chain:
         return {key: (sources if key in sources else tensors)[key] for key in self.reads}
 
     def eval_weight(self, tensors: Mapping[str, Tensor], derived: Tensors) -> Tensor:
-        """`weight`, unless `derived` has it already."""
+        """Return the eval-mode weight, and keep it in `derived`."""
         if self.name not in derived:
             derived[self.name] = self.build(self.given(tensors, derived), self.context())[0]
         return derived[self.name]
 
     def weight(self, tensors: Mapping[str, Tensor], stop: int | None = None) -> Tensor:
-        """The eval-mode result of the links before `stop`, from the originals."""
+        """Return the eval-mode result of the links before `stop`, from the originals."""
         return self.build(self.given(tensors), self.context(), stop)[0]
 
     def build(
         self, given: Mapping[str, Tensor], ctx: Context, stop: int | None = None
     ) -> tuple[Tensor, Tensors]:
-        """`derive`, in the weight's own dtype also under autocast."""
+        """Run `derive` with autocast off, so that the weight has its own dtype."""
         device = given[self.inputs[0]].device.type
         return without_autocast(device, lambda: self.derive(given, ctx, stop))
 
@@ -241,11 +245,11 @@ class Chain:
         return [each is link for each in self.links].index(True)
 
     def input(self, given: Mapping[str, Tensor]) -> Any:
-        """What the first link is given."""
+        """Return what the first link is given."""
         if not self.several:
             return given[self.name]
         if self._home and self._home in given:
-            given = beside(given[self._home], {key: given[key] for key in self.inputs})
+            given = to_device_of(given[self._home], {key: given[key] for key in self.inputs})
         return tuple([given[key] for key in self.inputs])
 
     def derive(
@@ -295,7 +299,7 @@ class Chain:
             )
 
     def title(self, transform: Transform) -> str:
-        """What errors call a link."""
+        """Return what errors call a link."""
         return f"{transform!r} on {self.name!r}"
 
     def blame(self, error: Exception, transform: Transform) -> None:
@@ -323,7 +327,7 @@ class Chain:
 def stated_layout(
     name: str, shape: tuple[int, ...], transforms: Sequence[Transform]
 ) -> Layout | None:
-    """The layout that the links state, with its dimensions counted from the front."""
+    """Return the layout that the links state, with its dimensions counted from the front."""
     stated = [transform.layout for transform in transforms if transform.layout is not None]
     if not stated:
         return None
@@ -334,7 +338,7 @@ def stated_layout(
         raise TypeError(f"layout= of {name!r} must be an fr.Layout, not {describe(layout)}.")
     dims, first = (layout.out_dim, layout.in_dim), layout.batch_dims
     if not all(-ndim <= dim < ndim and dim % ndim >= first for dim in dims):
-        hint = " Count out_dim and in_dim in the whole tensor, after batch_dims." * (first > 0)
+        hint = " Count out_dim and in_dim in the whole tensor, after batch_dims." if first else ""
         raise ValueError(f"{layout} does not fit {name!r}, of shape {shape}.{hint}")
     if shape[first] % layout.groups:
         raise ValueError(f"{layout} does not fit {name!r}, of shape {shape}.")

@@ -21,7 +21,7 @@ def check_originals(
     survey: Survey, chains: Mapping[str, Chain], shapes: Shapes, tensors: Tensors, strict: bool
 ) -> Tensors:
     """Raise unless the keys and shapes fit. Return the tensors, completed if not `strict`."""
-    if not torch.compiler.is_compiling() and plainly_fit(shapes, tensors):
+    if not torch.compiler.is_compiling() and have_exact_shapes(shapes, tensors):
         return tensors
     meta = []
     for key, tensor in tensors.items():
@@ -44,8 +44,8 @@ def check_originals(
     return tensors
 
 
-def plainly_fit(shapes: Shapes, tensors: Tensors) -> bool:
-    """True for the usual originals, complete and real. The loops run in C."""
+def have_exact_shapes(shapes: Shapes, tensors: Tensors) -> bool:
+    """Return True for the usual originals, complete and real. The loops run in C."""
     values = list(map(tensors.get, shapes))
     if len(tensors) != len(shapes) or not _TENSOR_TYPES.issuperset(map(type, values)):
         return False

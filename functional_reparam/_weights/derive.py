@@ -25,7 +25,7 @@ class Weight:
         written: Whether the forward may write it in place.
         is_buffer: Whether the user's module has it as a buffer.
         varying: For eval and for training mode, `count_varying`, once that is known.
-        can_wait: Whether it may be built only when it is read.
+        may_be_lazy: Whether it may be built only when it is read.
     """
 
     chain: Chain
@@ -33,17 +33,17 @@ class Weight:
     written: bool = False
     is_buffer: bool = False
     varying: list[int | None] = field(default_factory=lambda: [None, None])
-    can_wait: bool = False
+    may_be_lazy: bool = False
 
     def __post_init__(self) -> None:
         self.start = len(self.chain.links) - self.acting
-        self._may_act = all([_is_fixed(link) for link in self.chain.links[self.start :]])  # noqa: C419
+        self._may_act = all([_is_fixed(link) for link in self.chain.links[self.start :]])
 
     def derive(
         self, given: Mapping[str, Tensor], ctx: Context, lazy: bool = False
     ) -> tuple[Value, Tensors]:
         """Return the weight and its next state. What would vary between uses is built at once."""
-        chain, start, waits = self.chain, self.start, lazy and self.can_wait and self.start > 0
+        chain, start, waits = self.chain, self.start, lazy and self.may_be_lazy and self.start > 0
         if waits or not self._may_act:
             varying = self.count_varying(given, ctx.training)
             if waits and not varying:
@@ -67,11 +67,14 @@ def _is_fixed(link: Link) -> bool:
 
 
 def _count_varying(chain: Chain, given: Mapping[str, Tensor], training: bool) -> int:
-    """Links that promise nothing are run once. Where they cannot be, they vary in training."""
+    """Run the links that promise nothing once.
+
+    If they cannot run, assume that they vary in training.
+    """
     ctx = chain.context(training)
     links = [link for link in chain.links if link.transform.has_weight(ctx)]
     unknown = [link for link in links if not _is_fixed(link)]
-    if not unknown or not all([has_values(given[key]) for key in chain.reads]):  # noqa: C419
+    if not unknown or not all([has_values(given[key]) for key in chain.reads]):
         return chain.position(unknown[-1]) + 1 if unknown and training else 0
     x, count = chain.input(given), 0
     for link in links[: links.index(unknown[-1]) + 1]:
@@ -86,7 +89,7 @@ def _count_varying(chain: Chain, given: Mapping[str, Tensor], training: bool) ->
 
 
 def weights_of(plan: Plan, written: Collection[str]) -> dict[str, Weight]:
-    """A `Weight` for each chain, after those of its sources."""
+    """Return a `Weight` for each chain, after those of its sources."""
     sources = {key for chain in plan.ordered.values() for key in chain.upstream}
     weights = {}
     for name, chain in plan.ordered.items():
@@ -95,9 +98,9 @@ def weights_of(plan: Plan, written: Collection[str]) -> dict[str, Weight]:
             layers = [plan.survey.modules[site[0]] for site in slot.sites.values()]
             acting = acting_links(chain, slot, plan.survey.modules)
             # A recurrent layer lists its weights up front, and the others serve several chains.
-            is_listed = name in sources or any([isinstance(m, nn.RNNBase) for m in layers])  # noqa: C419
-            is_listed = is_listed or any([link.traits.borrows for link in chain.links])  # noqa: C419
-            weight = Weight(chain, acting, can_wait=slot.kind == PARAMETERS and not is_listed)
+            is_listed = name in sources or any([isinstance(m, nn.RNNBase) for m in layers])
+            is_listed = is_listed or any([link.traits.borrows for link in chain.links])
+            weight = Weight(chain, acting, may_be_lazy=slot.kind == PARAMETERS and not is_listed)
         weight.is_buffer = slot is not None and slot.kind == BUFFERS
         weights[name] = weight
     return weights
@@ -137,7 +140,7 @@ class Derivation:
         return chain.context(training, self.generator, self._memo)
 
     def given(self, chain: Chain) -> Mapping[str, Tensor]:
-        """What a chain's links are given."""
+        """Return what a chain's links are given."""
         if not chain.upstream:
             return self.tensors
         return {
@@ -154,7 +157,7 @@ class Derivation:
         return value
 
     def built(self, chain: Chain) -> Tensor:
-        """A chain's weight, as the one tensor that all who start from it get."""
+        """Return a chain's weight, as the one tensor that all who start from it get."""
         if chain.name not in self._built:
             value = (
                 self.values[chain.name] if chain.name in self.values else self.derive(Weight(chain))
@@ -163,7 +166,7 @@ class Derivation:
         return self._built[chain.name]
 
     def all_weights(self) -> Tensors:
-        """Every tensor of the module, built, by first name."""
+        """Return every tensor of the module, built, by first name."""
         chains = self.plan.chains
         return {
             name: self.built(chains[name]) if name in chains else self.tensors[name]
@@ -172,5 +175,5 @@ class Derivation:
 
 
 def derive_all(plan: Plan, tensors: Tensors) -> Tensors:
-    """Every tensor of the module in eval mode, by first name."""
+    """Return every tensor of the module in eval mode, by first name."""
     return Derivation(plan, tensors).all_weights()

@@ -11,9 +11,9 @@ from .._base.errors import describe, require_generator
 from .._base.protocol import Context, Tensors
 from .._base.tensors import decoded, differs, is_encoded, is_same
 from .._base.torch_private import any_in_batch, has_values, versions
-from .chain import Chain, Link, beside
+from .chain import Chain, Link, to_device_of
 from .keys import key_of
-from .members import around
+from .members import invert_around
 
 
 def invert(
@@ -138,7 +138,7 @@ def _invert(
             same, fitted = _invert_link(chain, link, x, link.own(tensors), {}, ctx)
             if same is x:  # Otherwise the state belongs to a moved input, and not to `x`.
                 tensors |= {link.keys[field]: fitted[field] for field in state}
-        x, _ = chain.run(link, x, beside(weight, _owned(link, held | tensors)), ctx)
+        x, _ = chain.run(link, x, to_device_of(weight, _owned(link, held | tensors)), ctx)
         if versions(copies) != unwritten:
             raise ValueError(
                 f"{chain.title(link.transform)} changes its input in place, which would change the "
@@ -154,20 +154,20 @@ def _invert(
 
 
 def _owned(link: Link, tensors: Tensors) -> Tensors:
-    """What a link owns, and as much of what it borrows as exists so far."""
+    """Return what a link owns, and as much of what it borrows as exists so far."""
     return {field: tensors[key] for field, key in link.keys.items() if key in tensors}
 
 
 def _invert_link(
     chain: Chain, link: Link, weight: Tensor, own: Tensors | None, held: Tensors, ctx: Context
 ) -> tuple[Any, Tensors]:
-    """One link's `(x, own)`, in which the `held` keys have kept their values."""
+    """Return one link's `(x, own)`, in which the `held` keys have kept their values."""
     fields = link.keys | link.inputs
     kept = {
         field: held[key] for field, key in fields.items() if key in held and key in chain.declared
     }
     x, own = _inverse_of(
-        chain, link, weight, own and beside(weight, own), beside(weight, kept), ctx
+        chain, link, weight, own and to_device_of(weight, own), to_device_of(weight, kept), ctx
     )
     if kept.keys() & link.inputs.keys():
         x = tuple(kept.get(field, part) for field, part in zip(link.inputs, x, strict=False))
@@ -180,7 +180,7 @@ def _inverse_of(
 ) -> tuple[Any, Tensors]:
     transform = link.transform
     try:
-        result = around(link.runs, weight, own, held, ctx)
+        result = invert_around(link.runs, weight, own, held, ctx)
     except Exception as error:
         chain.blame(error, transform)
         raise
@@ -203,7 +203,7 @@ def _inverse_of(
 
 
 def _checked(chain: Chain, x: Any, owned: Tensors) -> Tensors:
-    """All of a chain's tensors in the order of its fields, if they are what it declares."""
+    """Return all of a chain's tensors in the order of its fields, if they are what it declares."""
     inputs = x if isinstance(x, tuple) else (x,)
     if isinstance(x, tuple) != chain.several or len(inputs) != len(chain.inputs):
         gave = f"a sequence of {len(x)}" if isinstance(x, tuple) else "a single tensor"

@@ -7,7 +7,7 @@ from .._base.protocol import Field, Transform, shared_key
 
 
 def key_of(name: str, transform: Transform, field: str) -> str:
-    """The key under which a transform of the tensor `name` stores a field."""
+    """Return the key under which a transform of the tensor `name` stores a field."""
     suffix = field if transform.name is None else f"{transform.name}_{field}"
     return shared_key(transform, field) or f"{name}_{suffix.replace('.', '_')}"
 
@@ -18,7 +18,7 @@ def check_share(transform: Transform, fields: Mapping[str, Field], title: str) -
     if share is None:
         return
     keys = list(share.values()) if isinstance(share, Mapping) else [share]
-    if not all([isinstance(key, str) and key != "" for key in keys]):  # noqa: C419
+    if not all([isinstance(key, str) and key != "" for key in keys]):
         raise TypeError(
             f"share= of {title} must be a name, or a dict from field to key, not {describe(share)}."
         )
@@ -38,7 +38,7 @@ def check_share(transform: Transform, fields: Mapping[str, Field], title: str) -
 
 
 def two_owners(key: str, owners: str) -> str:
-    """The error for a key that is claimed twice."""
+    """Return the error for a key that is claimed twice."""
     return (
         f"The key {key!r} is claimed by {owners}. Give a transform a name= to set its keys apart."
     )

@@ -21,7 +21,7 @@ from .._base.protocol import (
 )
 
 
-def around(
+def invert_around(
     transform: Transform, weight: Tensor, own: Tensors | None, held: Tensors, ctx: Context
 ) -> Any:
     """Invert a link around the `held` fields, which the caller keeps. `own=None` starts anew."""
@@ -52,7 +52,7 @@ def on_members(
 def stacked_results(
     link: Transform, method: Callable[..., Any], x: Tensor, own: Tensors, ctx: Context
 ) -> Any:
-    """The `(x, own)` of `link` that `method(x, own, ctx)` gives, for each member of a stack."""
+    """Return the `(x, own)` of `link` that `method(x, own, ctx)` gives for each member."""
     return (
         PerMember(link).looped(method, x, own, ctx)
         if ctx.layout.batch_dims
@@ -109,7 +109,7 @@ class PerMember(Transform):
         return each(x, own)
 
     def _split(self, x: Any, own: Tensors, ctx: Context, stacked: Any, shared: Any) -> Any:
-        """`(x, own)` with one function applied to the stacked tensors and one to the shared."""
+        """Return `(x, own)` with one function applied to stacked tensors and one to shared ones."""
 
         def converted(name: str, tensor: Tensor) -> Any:
             return (shared if shared_key(self.inner, name) else stacked)(tensor)
@@ -150,7 +150,7 @@ class PerMember(Transform):
         members = self._members(weight, own or {}, ctx), self._members(weight, held, ctx)
         for (part, owned), (_, kept) in zip(*members, strict=True):
             owned = None if own is None else owned  # type: ignore[assignment]
-            x, found = around(self.inner, part, owned, shared | kept, _member(ctx))
+            x, found = invert_around(self.inner, part, owned, shared | kept, _member(ctx))
             results.append((x, found))
             inputs = dict(zip(self._inputs(ctx), x, strict=False)) if isinstance(x, tuple) else {}
             shared = {

@@ -10,7 +10,7 @@ from .._base.errors import describe, suggest
 from .._base.layout import ASSUMED, Layout
 from .._base.protocol import Peer, Tensors, Transform, traits_of
 from .._modules.layers import layout_of
-from .._modules.survey import Remembering, Survey
+from .._modules.survey import Memoized, Survey
 from .._modules.unsupported import refuse_managed, refuse_unsupported
 from .chain import Chain, stated_layout
 from .checking import check_originals
@@ -20,7 +20,7 @@ from .keys import two_owners
 from .stacking import Stack
 
 
-class Plan(Remembering):
+class Plan(Memoized):
     """Which keys a module needs under its transforms, and how each tensor comes from them.
 
     Attributes:
@@ -93,12 +93,12 @@ class Plan(Remembering):
                     layout = stated_layout(name, shape, links[name]) or layout
                     peers.append(Peer(name, shape, layout, link))
         for name in given:
-            seen = peers if any([traits_of(link).peers for link in links[name]]) else ()  # noqa: C419
+            seen = peers if any([traits_of(link).peers for link in links[name]]) else ()
             sources = self._sources(links[name])
             self.chains[name] = Chain(name, *places[name], links[name], stored, sources, seen)
 
     def _sources(self, links: list[Transform]) -> list[str]:
-        """The first names of the tensors that these links start from."""
+        """Return the first names of the tensors that these links start from."""
         aliases, named = self.survey.aliases, [s for link in links for s in traits_of(link).sources]
         return [aliases[name].name if name in aliases else name for name in named]
 
@@ -121,7 +121,8 @@ class Plan(Remembering):
                     f"transforms names {key!r}, which {owner.name!r} owns. It is {kind}, and so "
                     "cannot have a chain."
                 )
-            shape, count = tuple(field.shape), owner.layout.batch_dims * (key not in owner.shared)
+            shape = tuple(field.shape)
+            count = 0 if key in owner.shared else owner.layout.batch_dims
             layout = (
                 Layout(count, count + 1, batch_dims=count) if len(shape) == count + 2 else ASSUMED
             )
@@ -190,13 +191,13 @@ class Plan(Remembering):
             )
 
     def find(self, name: str, source: str) -> str:
-        """The first name of one of the module's tensors, or an owned one with a chain."""
+        """Return the first name of one of the module's tensors, or an owned one with a chain."""
         return (
             name if name in self.nested else self.survey.find(name, source, list(self.nested)).name
         )
 
     def pinned(self) -> set[str]:
-        """The keys that several chains own, and that none of them may change alone."""
+        """Return the keys that several chains own, and that none of them may change alone."""
         return {key for key, owners in self.holders.items() if len(owners) > 1}
 
     def check(self, tensors: Tensors, strict: bool = True) -> Tensors:
@@ -205,12 +206,12 @@ class Plan(Remembering):
 
 
 def as_links(links: Any) -> tuple[Any, ...]:
-    """One value of `transforms`, as a tuple of what the user gave."""
+    """Return one value of `transforms`, as a tuple of what the user gave."""
     return tuple(links) if isinstance(links, (tuple, list)) else (links,)
 
 
 def links_of(name: str, links: Any) -> list[Transform]:
-    """One value of `transforms`, adapted."""
+    """Return one value of `transforms`, adapted."""
     return [adapt(link, f"transforms[{name!r}] has") for link in as_links(links)]
 
 

@@ -21,8 +21,8 @@ from .._base.dicts import Transforms
 from .._base.protocol import Tensors
 from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS
 from .._modules.replica.references import ATOMS
-from .._modules.survey import Slot, holder
-from .checking import plainly_fit
+from .._modules.survey import Slot, tensor_dict
+from .checking import have_exact_shapes
 from .plan import Plan
 from .stacking import find_stacks
 
@@ -31,18 +31,23 @@ _VALUES = methodcaller("values")  # An offloading library puts other mappings th
 _SHAPE = attrgetter("shape")
 
 
-def surely_fits(module: nn.Module, transforms: Transforms, tensors: Tensors) -> bool:
-    """Whether the module's last plan takes these. A change to it since is left for the call."""
+def fits_last_plan(module: nn.Module, transforms: Transforms, tensors: Tensors) -> bool:
+    """Return whether the module's last plan takes these.
+
+    A change to it since is left for the call.
+    """
     if torch.compiler.is_compiling() or not isinstance(module, nn.Module):
         return False
     known = _CACHE.get(module)
     return (
-        known is not None and known.is_for(transforms) and plainly_fit(known.plan.shapes, tensors)
+        known is not None
+        and known.is_for(transforms)
+        and have_exact_shapes(known.plan.shapes, tensors)
     )
 
 
 def cached_plan(module: nn.Module, transforms: Transforms, stored: Tensors) -> Plan:
-    """The plan, from the cache where it still holds."""
+    """Return the plan, from the cache where it still holds."""
     if torch.compiler.is_compiling() or not isinstance(module, nn.Module):
         return Plan(module, transforms, stored)
     known = _CACHE.get(module)
@@ -61,7 +66,7 @@ def cached_plan(module: nn.Module, transforms: Transforms, stored: Tensors) -> P
 
 
 def _is_data(plan: Plan, transforms: Transforms) -> bool:
-    """Whether the transforms can neither change unseen nor lead to a model."""
+    """Return whether the transforms can neither change unseen nor lead to a model."""
     return not plan.survey.has_adopted and all(map(_is_plain, transforms.values()))
 
 
@@ -80,12 +85,12 @@ def _is_plain(value: Any) -> bool:
 
 
 def _settings(links: list[Any]) -> list[Any]:
-    """The hyperparameters of the links, which a class that is not frozen may change."""
+    """Return the hyperparameters of the links, which a class that is not frozen may change."""
     return [value for link in links for value in link.__dict__.values()]
 
 
 def _fingerprint(modules: list[Any]) -> tuple[tuple[list[Any], ...], list[Tensor]]:
-    """All that a plan and the facts depend on, and the tensors.
+    """Return all that a plan and the facts depend on, and the tensors.
 
     The loops run in C, several times faster than a survey.
     """
@@ -117,7 +122,7 @@ class _WeakSlot(Slot):
 
     @property
     def tensor(self) -> Tensor:  # type: ignore[override]
-        return holder(self._owner(), self.kind)[self._attribute]  # type: ignore[no-any-return]
+        return tensor_dict(self._owner(), self.kind)[self._attribute]  # type: ignore[no-any-return]
 
 
 class _Known:
@@ -150,7 +155,7 @@ class _Known:
         return len(now) == len(self.settings) and all(map(is_, now, self.settings))
 
     def current(self) -> Plan | None:
-        """The plan on the module's present tensors, or None if its structure has changed."""
+        """Return the plan on the module's present tensors, or None if its structure has changed."""
         modules: list[Any] = list(map(call, self.modules))
         if None in modules:
             return None

@@ -18,13 +18,13 @@ _TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 4e-3, tor
 
 
 def _has_reduced_products(device: torch.device) -> bool:
-    """Whether float32 matrix products may keep only the ten bits of TF32, or fewer."""
+    """Return whether float32 matrix products may keep only the ten bits of TF32, or fewer."""
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     return backend.matmul.fp32_precision not in ("none", "ieee")
 
 
 def reproduces(result: Tensor, weight: Tensor) -> bool:
-    """Whether a derived weight is the wanted one, up to rounding."""
+    """Return whether a derived weight is the wanted one, up to rounding."""
     if not weight.numel() or not has_values(result):
         return True
     if not is_inexact(weight):
@@ -51,7 +51,7 @@ def reach(
     way_out: str,
     pinned: Container[str] = (),
 ) -> Tensors:
-    """The tensors with which an existing chain derives to `weight`."""
+    """Return the tensors with which an existing chain derives to `weight`."""
     _, stored, result = invert(chain, weight, tensors, len(chain.links), pinned=pinned)
     for key, value in stored.items():
         if key in chain.inputs and key in tensors and value.dtype != tensors[key].dtype:
@@ -61,7 +61,7 @@ def reach(
             )
     if not project and not reproduces(result, weight.detach()):
         relied_on = [*chain.sources, *(key for key in chain.shared if key in pinned)]
-        fixed = f" It may not change {listing(relied_on)}, which others use." * bool(relied_on)
+        fixed = f" It may not change {listing(relied_on)}, which others use." if relied_on else ""
         raise ValueError(
             f"{chain} cannot reach the weight given for {chain.name!r}: the nearest that its right "
             f"inverses find differs by more than rounding.{fixed} {way_out}"

@@ -43,7 +43,9 @@ class Stack:
     keys: dict[str, list[str]]
 
     def derive(self, tensors: Tensors, ctx: Context) -> tuple[Tensors, Tensors] | None:
-        """The weights by name and the next state by key, or None if the originals are unlike."""
+        """Return the weights by name and the next state by key, or None if the originals are
+        unlike.
+        """
         members = {key: [tensors[each] for each in keys] for key, keys in self.keys.items()}
         if any(len(set(map(_TRAITS, group))) > 1 for group in members.values()):
             return None
@@ -144,7 +146,8 @@ def find_stacks(chains: Iterable[Chain]) -> list[Stack]:
             groups.setdefault((Group, _settings(links[0])), []).append(each)
         elif len(each.shape) == 2 and each.layout.known and size <= _MOST_ENTRIES:
             key = Stack, each.shape, each.layout, *map(_settings, links)
-            groups.setdefault(key, []).extend([each] * all(link.stackable for link in links))
+            if all(link.stackable for link in links):
+                groups.setdefault(key, []).append(each)
     stacks = []
     for (kind, *_), group in groups.items():
         entries = sum(math.prod(each.shape) for each in group)
@@ -155,7 +158,7 @@ def find_stacks(chains: Iterable[Chain]) -> list[Stack]:
 
 
 def has_forward_many(chain: Chain) -> bool:
-    """Whether a chain is one link with that method, and with one input and no state."""
+    """Return whether a chain is one link with that method, and with one input and no state."""
     if len(chain.links) != 1 or chain.several or chain.links[0].is_stateful:
         return False
     return chain.links[0].runs.forward_many is not None

@@ -28,7 +28,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def _kinds(links: list[Transform]) -> list[str]:
-    """The names of the built-in links. A subclass may compute anything, so it has none."""
+    """Return the names of the built-in links. A subclass may compute anything, so it has none."""
     names = {cls: name for name, cls in builtins().items()}
     return [names.get(type(link), "") for link in links]
 
@@ -93,7 +93,7 @@ def _read_by(name: str, chains: Chains, stored: Collection[str]) -> set[str]:
 
 
 def _originals_in(tree: Any) -> Iterator[dict[Any, Any]]:
-    """Each part of a tree that has the form of originals, as one dict."""
+    """Yield each part of a tree that has the form of originals, as one dict."""
     if isinstance(tree, Mapping):
         if _are_parts(pair := [tree.get("params"), tree.get("buffers")]):
             yield from _originals_in(pair)

@@ -56,12 +56,12 @@ class Array:
 
 
 def hex_crc(checksum: int) -> str:
-    """A CRC-32 at a fixed width, so that a header's size is known before its checksums are."""
+    """Return a CRC-32 at a fixed width, so that a header's size is known in advance."""
     return f"{checksum:08x}"
 
 
 def header_bytes(arrays: dict[str, Array], document: dict[str, Any]) -> bytes:
-    """All that precedes the data, for arrays that follow in this order."""
+    """Return all that precedes the data, for arrays that follow in this order."""
     text = dump(document)
     checksum = hex_crc(zlib.crc32(text.encode()))
     # accelerate and transformers refuse a file whose metadata does not name the framework.
@@ -86,7 +86,7 @@ def header_bytes(arrays: dict[str, Array], document: dict[str, Any]) -> bytes:
 
 
 def _is_crowded(text: bytes) -> bool:
-    """Whether JSON has too many lists and objects, found without building them."""
+    """Return whether JSON has too many lists and objects, found without building them."""
     if text.count(b"[") + text.count(b"{") <= MAX_CONTAINERS:
         return False
     codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)

@@ -41,7 +41,10 @@ class Entry:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Entry":
-        """The plain entry for a tensor. Strides choose kernels, so they matter to the last bit."""
+        """Return the plain entry for a tensor.
+
+        Strides choose kernels, so they matter to the last bit.
+        """
         shape = tuple(tensor.shape)
         stride = tensor.stride()
         if not is_dense(shape, stride):
@@ -84,7 +87,7 @@ class Entry:
 
 
 def is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
-    """Whether the elements fill their memory, with no gap and no overlap."""
+    """Return whether the elements fill their memory, with no gap and no overlap."""
     step = 1
     for distance, size in sorted(zip(stride, shape, strict=True)):
         if size != 1 and distance != step:
@@ -94,12 +97,12 @@ def is_dense(shape: tuple[int, ...], stride: tuple[int, ...]) -> bool:
 
 
 def raw_bytes(tensor: Tensor) -> Any:
-    """The memory of a contiguous CPU tensor, as a numpy array of bytes."""
+    """Return the memory of a contiguous CPU tensor, as a numpy array of bytes."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 def is_binary(tensor: Tensor) -> bool:
-    """Whether bits restore this tensor exactly. They would not restore a negative zero."""
+    """Return whether bits restore this tensor exactly. They would not restore a negative zero."""
     return tensor.dtype in CODES and all(
         np.array_equal(raw_bytes(piece), raw_bytes(piece.bool().to(piece.dtype)))
         for piece in map(_on_cpu, pieces(tensor, PIECE))

@@ -38,7 +38,7 @@ class Refusal(ValueError):
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """A dtype's name in the `torch` namespace."""
+    """Return a dtype's name in the `torch` namespace."""
     return str(dtype).removeprefix("torch.")
 
 
@@ -76,7 +76,7 @@ def sizes(value: object, what: str) -> tuple[int, ...]:
 
 
 def dump(value: object) -> str:
-    """Compact JSON in ASCII, with none of Python's extensions."""
+    """Return compact JSON in ASCII, with none of Python's extensions."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
@@ -94,7 +94,7 @@ def parse(text: str | bytes, problem: str) -> dict[str, Any]:
 
 
 def too_deep() -> Refusal:
-    """The error for nesting beyond the limit."""
+    """Return the error for nesting beyond the limit."""
     return Refusal(f"is nested more than {MAX_DEPTH} levels deep, which is the limit.")
 
 

@@ -43,7 +43,7 @@ class LinkEncoder(Encoder):
         self._held: dict[int, list[tuple[nn.Module, dict[str, Any]]]] = {}
 
     def _parameter(self, module: nn.Module, tensor: Tensor | None) -> dict[str, Any] | None:
-        """A placeholder. Those of a Parameter that several modules hold get one number."""
+        """Return a placeholder. Those of a Parameter that several modules hold get one number."""
         form = _placeholder(tensor)
         if form is not None:
             uses = self._held.setdefault(id(tensor), [])
@@ -95,7 +95,7 @@ class LinkEncoder(Encoder):
         return {"type": "object", "name": self.register(cls, path), "attributes": attributes}
 
     def _function(self, value: Any, path: Path) -> dict[str, Any]:
-        """A name is enough only where it cannot stand for several functions."""
+        """Describe a function by its name, or refuse one whose name may stand for several."""
         if value.__name__ == "<lambda>":
             raise self.refusal(path, "a lambda", _WAY_OUT)
         if not isinstance(getattr(value, "__self__", None), (ModuleType, type(None))):
@@ -107,7 +107,7 @@ class LinkEncoder(Encoder):
         return {"type": "function", "name": self.register(value, path)}
 
     def _module(self, module: nn.Module, path: Path) -> dict[str, Any]:
-        """All but the values of its tensors, which are among the originals."""
+        """Return all but the values of its tensors, which are among the originals."""
         cls, state = type(module), vars(module)
         if any(state.get(key) for key in BOOKKEEPING - _DESCRIBED):
             raise self.refusal(path, f"a {cls.__name__} with hooks", "Remove the hooks.")
@@ -146,7 +146,7 @@ def _has_slots(cls: type) -> bool:
 
 
 def _is_plain_class(cls: Any) -> bool:
-    """Whether an instance is no more than its attributes."""
+    """Return whether an instance is no more than its attributes."""
     if not isinstance(cls, type) or cls is object or _has_slots(cls):
         return False
     return not any({"__new__", "__setstate__"} & vars(base).keys() for base in cls.__mro__[:-1])

@@ -23,7 +23,7 @@ class Block:
     members: list[Tensor]
 
     def is_whole(self, tensor: Tensor) -> bool:
-        """Whether a member reads the memory just as the base does."""
+        """Return whether a member reads the memory just as the base does."""
         return len(self.members) == 1 or _geometry(tensor) == _geometry(self.base)
 
 
@@ -36,7 +36,7 @@ def _length(shape: tuple[int, ...], stride: tuple[int, ...]) -> int:
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    """The first byte that a tensor uses in its storage, and the one after its last."""
+    """Return the first byte that a tensor uses in its storage, and the one after its last."""
     start = int(tensor.storage_offset()) * tensor.element_size()
     return start, start + _length(tensor.shape, tensor.stride()) * tensor.element_size()
 

@@ -68,7 +68,7 @@ LAYERS = {name: cls for name, cls in vars(nn).items() if isinstance(cls, type) a
 
 
 def builtins() -> dict[str, type]:
-    """The public dataclasses of this package: its transforms, and what their fields hold."""
+    """Return the public dataclasses of this package: its transforms, and what their fields hold."""
     package = sys.modules[PACKAGE]
     return {
         name: cls
@@ -80,7 +80,7 @@ def builtins() -> dict[str, type]:
 
 
 def is_ours(cls: type) -> bool:
-    """Whether this package defines a class."""
+    """Return whether this package defines a class."""
     return cls.__module__.partition(".")[0] == PACKAGE
 
 

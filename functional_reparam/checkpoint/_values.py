@@ -139,7 +139,7 @@ class Encoder:
 
 
 def constructor_fields(value: Any) -> dict[str, Any] | None:
-    """The fields of a named tuple or dataclass, if they are all it holds and all it takes."""
+    """Return the fields of a named tuple or dataclass, if they are all it holds and takes."""
     cls = type(value)
     defaults = {}
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
@@ -161,7 +161,10 @@ def constructor_fields(value: Any) -> dict[str, Any] | None:
 
 
 def _other_spellings(cls: type) -> set[str]:
-    """What our constructors take. An argument that is no field, such as LoRA's `init`, sets one."""
+    """Return what our constructors take.
+
+    An argument that is no field, such as LoRA's `init`, sets one.
+    """
     ours = [base for base in cls.__mro__ if is_ours(base)]
     return {name for base in ours for name in inspect.signature(base).parameters}
 

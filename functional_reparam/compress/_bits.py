@@ -18,7 +18,7 @@ def packed_length(length: int, bits: int) -> int:
 
 
 def pack_bits(codes: Tensor, bits: int) -> Tensor:
-    """From rows of integers below `2 ** bits` to rows of bytes."""
+    """Pack rows of integers below `2 ** bits` into rows of bytes."""
     codes, parts = functional.pad(codes.to(torch.int32), (0, -codes.shape[-1] % 8)), []
     for width in _planes(bits):
         slices = (codes & ((1 << width) - 1)).chunk(8 // width, -1)

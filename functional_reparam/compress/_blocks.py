@@ -128,7 +128,7 @@ class Blocks:
         return recordings
 
     def _in_shell(self, name: str) -> Tensor:
-        """A block derives its own weights as it runs. Any other reader gets NaN, and is refused."""
+        """Return a weight for the whole model's run. One that only a block may read is NaN."""
         weight = self.weight_of(name)
         if name in self.plan.chains and None not in self.homes[name] and weight.is_floating_point():
             return weight.new_full((), torch.nan).expand(weight.shape)

@@ -16,7 +16,7 @@ from .._base.layout import member_of
 from .._base.protocol import Tensors
 from .._base.rows import known_layout, rows_shape
 from .._base.tensors import refuse_sharded, widen
-from .._samples.calibration.batches import each, network_on, told_apart
+from .._samples.calibration.batches import each_batch, network_on, with_distinct_tensors
 from .._samples.calibration.watching import Product, Use, Watcher
 from .._weights.chain import Chain
 from .._weights.derive import derive_all
@@ -62,7 +62,7 @@ def hessians(
     chains = chosen(plan, only, lambda chain: len(chain.shape) > 1, "a transform")
     with torch.no_grad():
         found = measure(
-            plan, derive_all(plan, tensors), chains, each(batches, "Hessians", progress)
+            plan, derive_all(plan, tensors), chains, each_batch(batches, "Hessians", progress)
         )
     return {plan.given[name]: value for name, value in found.items()}
 
@@ -79,7 +79,7 @@ def bound(
 def chosen(
     plan: Plan, only: Patterns | None, fits: Callable[[Chain], bool], what: str
 ) -> list[Chain]:
-    """The chains that fit and that `only` names, in the module's order."""
+    """Return the chains that fit and that `only` names, in the module's order."""
     slots = plan.survey.slots
     able = [plan.chains[name] for name in slots if name in plan.chains and fits(plan.chains[name])]
     patterns = ("*",) if only is None else as_patterns(only, "only")
@@ -105,7 +105,7 @@ def hessian_shape(chain: Chain) -> tuple[int, ...]:
     inputs = rows_shape(*member_of(chain.shape, layout))[1]
     return (
         *chain.shape[: layout.batch_dims],
-        *[layout.groups] * (layout.groups > 1),
+        *([layout.groups] if layout.groups > 1 else []),
         inputs,
         inputs,
     )
@@ -118,11 +118,11 @@ def measure(
     batches: Iterable[Any],
     fill: Callable[[Tensors], None] = lambda sums: None,
 ) -> Tensors:
-    """The Hessians by first name, of the module on these very weights.
+    """Return the Hessians by first name, of the module on these very weights.
 
     One that is still zero after `fill` has seen them all is an error.
     """
-    weights = told_apart(plan, weights)
+    weights = with_distinct_tensors(plan, weights)
     net = network_on(plan, weights, training=False)
     watcher = _Products(plan.survey.modules[0], weights, chains)
     for batch in batches:
@@ -153,7 +153,7 @@ class _Products(Watcher):
         }
 
     def lookup(self, use: Use, pick: Callable[[Tensor], Tensor]) -> None:
-        """A tied embedding adds nothing to the Hessian of its head."""
+        """Ignore a lookup, since a tied embedding adds nothing to the Hessian of its head."""
 
     def product(self, use: Use, product: Product) -> None:
         total = self.sums[use.name].view(-1, *self.sums[use.name].shape[-2:])
@@ -166,7 +166,7 @@ class _Products(Watcher):
         without_autocast(total.device.type, add)
 
     def _inputs(self, use: Use, product: Product) -> Iterator[tuple[int, Tensor]]:
-        """Each member or group that the product reaches, with its rows of inputs."""
+        """Return each member or group that the product reaches, with its rows of inputs."""
         name, chain = product.func.__name__, self.chains[use.name]
         args, kwargs = product.arguments(product.leaves)
         operands = [i for i, leaf in enumerate(product.leaves) if isinstance(leaf, Tensor)][-2:]
@@ -203,7 +203,7 @@ class _Products(Watcher):
         return iter([(indices[0], x.reshape(-1, size))])
 
     def _coordinates(self, use: Use, chain: Chain) -> tuple[Tensor, Tensor]:
-        """For each entry of the operand, which member and which input it belongs to."""
+        """Return, for each entry of the operand, which member and which input it belongs to."""
         shape, layout = chain.shape, chain.layout
         stack, rest = shape[: layout.batch_dims], len(shape) - layout.batch_dims
         members = torch.arange(math.prod(stack)).view(*stack, *[1] * rest)
@@ -218,7 +218,9 @@ class _Products(Watcher):
 def _patches(
     convolve: Any, x: Tensor, chain: Chain, settings: Any, named: dict[str, Any]
 ) -> Tensor:
-    """(groups, patches, inputs), by convolving each channel with kernels that pick one place."""
+    """Return (groups, patches, inputs), by convolving each channel with kernels that pick one
+    place.
+    """
     kernel, groups = chain.shape[2:], chain.layout.groups
     x = widen(x if x.ndim == len(chain.shape) else x[None])
     picks = torch.eye(math.prod(kernel), dtype=x.dtype, device=x.device).view(-1, 1, *kernel)

@@ -24,7 +24,7 @@ def measure_with_idle(
 
 
 def _fill_layers(plan: Plan, hessians: Tensors) -> None:
-    """A weight is idle if it got no input, while its like in another entry of a list did."""
+    """Give a plain Hessian to each weight that got no input while its like in a list did."""
     module, seen = plan.survey.modules[0], {name for name, h in hessians.items() if h.any()}
     idle = [name for name in hessians if name not in seen and seen & _peers(module, name)]
     for name in idle:
@@ -38,7 +38,7 @@ def _fill_layers(plan: Plan, hessians: Tensors) -> None:
 
 
 def _peers(module: nn.Module, path: str) -> set[str]:
-    """The same name in the like entries of the innermost list or dict of modules."""
+    """Return the same name in the like entries of the innermost list or dict of modules."""
     parts = path.split(".")
     for depth in reversed(range(len(parts) - 1)):
         holder = module.get_submodule(".".join(parts[:depth]))
@@ -56,7 +56,8 @@ def _fill_stacks(chains: list[Chain], hessians: Tensors) -> None:
         is_idle = ~found.flatten(1).any(1)
         if is_idle.any():
             found[is_idle] = found[~is_idle].mean(0)
-            filled += [chain.name] * bool(chain.layout.batch_dims)
+            if chain.layout.batch_dims:
+                filled.append(chain.name)
     if filled:
         warnings.warn(
             f"No token reached some experts of {listing(filled)}, so they are fitted to the inputs "

@@ -28,7 +28,7 @@ def _joined(parts: list[Tensor], ctx: Context) -> Tensor:
 def pruned(
     weight: Tensor, alive: Tensor, hessian: Tensor, amount: float | NofM | None, ctx: Context
 ) -> tuple[Tensor, Tensor]:
-    """The corrected weight and its mask. `hessian` has one matrix for each group."""
+    """Return the corrected weight and its mask. `hessian` has one matrix for each group."""
     shape = (ctx.shape[0] // ctx.layout.groups, *ctx.shape[1:])
     layout = Layout(ctx.layout.out_dim, ctx.layout.in_dim)
     total = round(amount * weight.numel()) if isinstance(amount, float) else 0
@@ -58,7 +58,7 @@ def pruned(
 def quantized(
     weight: Tensor, kept: Tensor, hessian: Tensor, link: Quantize, ctx: Context
 ) -> tuple[Tensor, Tensors]:
-    """The weight on a grid, and that grid as the tensors of a learned `link`."""
+    """Return the weight on a grid, and that grid as the tensors of a learned `link`."""
     squares = hessian.diagonal(dim1=-2, dim2=-1)
     rows = _by_group(weight, hessian, ctx)
     importance = _joined([s.expand_as(r) for s, r in zip(squares, rows, strict=True)], ctx)
@@ -78,7 +78,10 @@ def quantized(
 
 
 def projected(weight: Tensor, hessian: Tensor, rank: int, ctx: Context) -> Tensor:
-    """The weight of this rank. One pair of factors serves all groups, so they count together."""
+    """Return the weight of this rank.
+
+    One pair of factors serves all groups, so they count together.
+    """
     return _joined(
         [solvers.low_rank(widen(to_rows(weight, ctx.layout)), hessian.sum(0), rank)], ctx
     )

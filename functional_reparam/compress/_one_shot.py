@@ -14,7 +14,7 @@ from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.rows import require_runs
 from .._originals.changes import Changes
-from .._samples.calibration.batches import each
+from .._samples.calibration.batches import each_batch
 from .._weights.chain import Chain
 from .._weights.plan import Plan, as_links
 from ..prune import NofM
@@ -96,13 +96,13 @@ def one_shot(
     chains = chosen(plan, only, is_compressed, "a Mask, Quantize or LowRank")
     amounts = _amounts(plan, chains, tensors, sparsity, pattern)
     device = _device(device, blocks, pack)
-    batches = list(each(batches, "", progress=False))
+    batches = list(each_batch(batches, "", progress=False))
     changes, result = Changes(plan, originals, tensors, "compress.one_shot"), dict(transforms)
     bar = tqdm(total=len(chains), desc="One shot", unit="tensor", leave=False, disable=not progress)
     names = {chain.name for chain in chains}
 
     def weight_of(name: str) -> Tensor:
-        """The batches see each weight as it is before it is compressed, until it has been."""
+        """Return a weight as the batches see it before it is compressed."""
         chain = plan.chains.get(name)
         if chain is not None and name in names:
             return with_later_links(chain, target(plan, chain, tensors), tensors)
@@ -164,7 +164,7 @@ def _device(device: Any, blocks: Patterns | None, pack: Any) -> torch.device | N
 def _amounts(
     plan: Plan, chains: list[Chain], tensors: Tensors, sparsity: Any, pattern: Any
 ) -> dict[str, Any]:
-    """What each masked tensor is to be pruned to."""
+    """Return what each masked tensor is to be pruned to."""
     if not isinstance(pattern, (NofM, type(None))):
         raise TypeError(f"pattern must be None or a fr.prune.NofM, not {describe(pattern)}.")
     fixed = 1 - pattern.n / pattern.m if pattern else 0.0

@@ -104,7 +104,7 @@ def _refuse_entangled(plan: Plan, chain: Chain, stop: int) -> None:
 
 @torch.no_grad()
 def _packed(chain: Chain, stop: int, tensors: Tensors) -> tuple[Transform, Tensors]:
-    """The new first link, and its tensors by key."""
+    """Return the new first link, and its tensors by key."""
     links, ctx = chain.links[:stop], chain.context()
     position = max(i for i, link in enumerate(links) if type(link.transform) is not Mask or not i)
     stated = next((link.transform.layout for link in links if link.transform.layout), None)

@@ -89,7 +89,7 @@ class Packed(Transform):
     def _stored(
         self, levels: Tensor, scale: Tensor, zero: Tensor, dtype: torch.dtype
     ) -> tuple[Any, Tensors]:
-        """The `(x, own)` for what `Quantize._levels` gives."""
+        """Return the `(x, own)` for what `Quantize._levels` gives."""
         own = {"dtype": scale.new_ones(1, dtype=dtype), "scale": scale[..., 0]}
         if self.affine:
             own["zero_point"] = zero[..., 0].to(self._zero_dtype)
@@ -112,18 +112,18 @@ class Packed(Transform):
                 )
 
     def _codes(self, x: tuple[Tensor], ctx: Context) -> Tensor:
-        """The codes as whole numbers from zero up, with a row for each channel."""
+        """Return the codes as whole numbers from zero up, with a row for each channel."""
         _, groups, size = self._grid._sizes(ctx)
         return unpack_bits(x[0], self.bits, groups * size)
 
     def _values(self, codes: Tensor, own: Tensors, size: int, rows: slice | Tensor) -> Tensor:
-        """Some channels of the weight, as (channels, groups, size)."""
+        """Return some channels of the weight, as (channels, groups, size)."""
         groups = own["scale"].shape[1]
         levels = unpack_bits(codes[rows], self.bits, groups * size)
         return self._on_grid(levels.reshape(len(levels), groups, size), own, (rows, ..., None))
 
     def _on_grid(self, codes: Tensor, own: Tensors, index: Any) -> Tensor:
-        """The values of unpacked codes, whose scales and zero points `index` picks."""
+        """Return the values of unpacked codes, whose scales and zero points `index` picks."""
         scale = widen(own["scale"][index])
         levels = codes.to(scale.dtype)
         zero = own["zero_point"][index].to(scale.dtype) if self.affine else self._middle
@@ -147,7 +147,7 @@ class Packed(Transform):
         return output if bias is None else output + bias.to(output.dtype)
 
     def _looked_up(self, input: Tensor, codes: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        """An embedding's output, from the codes of these tokens alone."""
+        """Return an embedding's output, from the codes of these tokens alone."""
         self._require_dtypes(codes, own, ctx)
         (count, width), size = ctx.shape, self._grid._sizes(ctx)[2]
         # This refuses what an embedding would, where an index would count from the end.
@@ -164,7 +164,7 @@ class Packed(Transform):
         return rows.reshape(*input.shape, width).contiguous()
 
     def _linear(self, input: Tensor, codes: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        """A linear layer's output: by a kernel for a few rows, and otherwise tile by tile."""
+        """Return a linear layer's output: by a kernel for a few rows, and else tile by tile."""
         if kernels.can_take(input, ctx.shape[ctx.layout.in_dim], own["dtype"].dtype):
             # Like any weight, a kernel is found once for each call.
             key = "kernel", ctx.name, id(codes), *versions([codes, *own.values()])
@@ -200,7 +200,7 @@ class Packed(Transform):
         return remembered(tensors, key, make)
 
     def _tiles(self, codes: Tensor, own: Tensors, ctx: Context) -> Iterator[Tensor]:
-        """The weight as (out, in), some outputs at a time."""
+        """Yield the weight as (out, in), some outputs at a time."""
         if self.per == "tensor":
             weight = self.forward((codes,), own, ctx)
             yield weight.mT if ctx.layout.out_dim else weight

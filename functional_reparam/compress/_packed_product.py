@@ -33,7 +33,7 @@ class Codes(NamedTuple):
 
 
 def can_take(input: Tensor, inputs: int, dtype: torch.dtype) -> bool:
-    """Whether a kernel serves this input to a weight of this width and dtype."""
+    """Return whether a kernel serves this input to a weight of this width and dtype."""
     return (
         input.dtype == dtype
         and input.shape[-1:] == (inputs,)
@@ -44,7 +44,10 @@ def can_take(input: Tensor, inputs: int, dtype: torch.dtype) -> bool:
 
 
 def pays(bits: int, size: int) -> bool:
-    """Whether there is a kernel for this grid. Small groups would leave it nothing to add up."""
+    """Return whether there is a kernel for this grid.
+
+    Small groups would leave it nothing to add up.
+    """
     return bits <= 8 and size >= 16
 
 
@@ -62,7 +65,7 @@ def kernel_for(
 
 
 def _int4(weight: Codes) -> Kernel | None:
-    """The bfloat16 kernel, which rounds the scales to bfloat16. None if the sizes do not fit it."""
+    """Run the bfloat16 kernel, which rounds the scales. Return None if the sizes do not fit it."""
     outputs, inputs = weight.codes.shape
     group = math.gcd(weight.size, inputs, 256)  # A larger group repeats its scale.
     if weight.bits > 4 or group < 32 or outputs % 16:
@@ -82,7 +85,7 @@ def _int4(weight: Codes) -> Kernel | None:
 
 
 def _bags(weight: Codes) -> Kernel:
-    """The float32 kernel: a table with a row for each input, and a bag of rows for each group."""
+    """Run the float32 kernel: a table with a row for each input, and a bag for each group."""
     (outputs, inputs), size, bits = weight.codes.shape, weight.size, 4 if weight.bits <= 4 else 8
     groups, middle = weight.scale.shape[1], round(float(weight.zero.mean()))
     table = torch_kernels.bag_table(functional.pad(weight.codes.mT, (0, outputs % 2)), bits, middle)
@@ -105,6 +108,8 @@ def _bags(weight: Codes) -> Kernel:
 
 @functools.lru_cache(256)
 def _bounds(count: int, inputs: int, size: int) -> tuple[Tensor, Tensor]:
-    """For `count` entries in rows of `inputs`: the column of each, and where each group starts."""
+    """Return, for `count` entries in rows of `inputs`: the column of each, and where each group
+    starts.
+    """
     columns = torch.arange(count, dtype=torch.int32, device="cpu") % inputs
     return columns, (columns % size == 0).nonzero().flatten().int()

@@ -128,7 +128,7 @@ class Recording:
         self._copies, self._kept_labels, self._returned = {}, {}, []
 
     def _copy(self, leaf: Any) -> Any:
-        """One copy serves all blocks that get a tensor, for as long as it stays the same."""
+        """Copy a tensor once for all blocks that get it, for as long as it stays the same."""
         if not isinstance(leaf, Tensor):
             return leaf
         if id(leaf) not in self._copies or differs(*self._copies[id(leaf)]):
@@ -136,7 +136,7 @@ class Recording:
         return self._copies[id(leaf)][1]
 
     def _labels(self, leaves: list[Any], kept: list[Any]) -> tuple[dict[int, Tensor], list[int]]:
-        """What the tracer that follows the batch's padding knows of these arguments."""
+        """Return what the tracer that follows the batch's padding knows of these arguments."""
         padding, labels = Padding.running(), dict[int, Tensor]()
         if padding is None:
             return labels, []
@@ -151,6 +151,6 @@ class Recording:
 
 
 def _is_cache(value: Any) -> bool:
-    """Whether this is one of transformers' caches, which a second run would append to."""
+    """Return whether this is one of transformers' caches, which a second run would append to."""
     names = [(cls.__module__, cls.__name__) for cls in type(value).__mro__]
     return ("transformers.cache_utils", "Cache") in names

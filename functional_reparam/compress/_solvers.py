@@ -14,7 +14,8 @@ _BLOCK = 128
 
 
 def conditioned(hessian: Tensor, damping: float = _DAMPING) -> tuple[Tensor, Tensor]:
-    """The Hessian with a unit diagonal plus damping, and each input's norm that was divided out.
+    """Return the Hessian with a unit diagonal plus damping, and each input's norm that was divided
+    out.
 
     Damping a share of each diagonal entry makes any Hessian definite, also from too few tokens.
     """

@@ -54,7 +54,7 @@ class Sparse(Transform):
         return self._stored(weight, weight != 0, ctx)
 
     def _stored(self, weight: Tensor, kept: Tensor, ctx: Context) -> tuple[Any, Tensors]:
-        """The `(x, own)` that holds these entries."""
+        """Return the `(x, own)` that holds these entries."""
         weight, kept = to_rows(weight, ctx.layout), to_rows(kept, ctx.layout)
         offsets = torch.nn.functional.pad(kept.sum(1).cumsum(0), (1, 0))
         return (weight[kept],), {"columns": kept.nonzero()[:, 1].int(), "offsets": offsets.int()}
@@ -86,7 +86,10 @@ class Sparse(Transform):
         return output if bias is None else output + bias
 
     def _pattern(self, values: Tensor, own: Tensors, ctx: Context) -> Pattern:
-        """The places of these values. They are checked at every use, as any write may move them."""
+        """Return the places of these values.
+
+        They are checked at every use, as any write may move them.
+        """
         if values.ndim != 1 or values.shape != own["columns"].shape:
             raise ValueError(
                 f"{ctx.name!r} has values of shape {tuple(values.shape)}, but columns of shape "

@@ -35,7 +35,9 @@ with warnings.catch_warnings(action="ignore"):
 
 
 def _places(columns: Tensor, offsets: Tensor, width: int) -> Tensor:
-    """Each value's place in the flat matrix, from operators that `vmap` and compilers follow."""
+    """Return each value's place in the flat matrix, from operators that `vmap` and compilers
+    follow.
+    """
     starts = offsets[1:].long()
     steps = starts.new_zeros(columns.shape[0] + 1).scatter_add(
         0, starts, torch.full_like(starts, width)
@@ -110,7 +112,10 @@ class Pattern:
         return order.int(), rows.int(), functional.pad(counts.cumsum(0), (1, 0)).int()
 
     def pays(self, batch: int) -> bool:
-        """Whether the sparse product beats building the matrix. For large batches: from 80% up."""
+        """Return whether the sparse product beats building the matrix.
+
+        For large batches: from 80% up.
+        """
         density = len(self.columns) / (self.shape[0] * self.shape[1])
         return density * batch < 0.2 * batch + 16
 
@@ -125,7 +130,7 @@ def _refuse(is_wrong: Tensor | bool, problem: str) -> None:
 
 
 def sparse_linear(input: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
-    """`input @ matrix.T` for a 2-d input and a checked pattern."""
+    """Return `input @ matrix.T` for a 2-d input and a checked pattern."""
     if torch.is_grad_enabled() and (input.requires_grad or values.requires_grad):
         return _Product.apply(input, values, pattern)  # type: ignore[no-any-return, no-untyped-call]
     return _multiplied(input, values, pattern)

@@ -64,7 +64,7 @@ def eager(f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _stream() -> Tensor:
-    """A number that differs between two members just when their draws must."""
+    """Return an id for this member's random stream."""
     allowed = set(private.vmap_randomness())
     if "different" not in allowed or "error" in allowed:
         return torch.zeros((), dtype=torch.long)
@@ -82,7 +82,8 @@ class _Call:
         *given, stream = tensors
         pairs = zip(given, self.replayed.is_tracked, strict=True)
         given = [
-            t.detach().requires_grad_() if is_on > t.requires_grad else t for t, is_on in pairs
+            t.detach().requires_grad_() if is_on and not t.requires_grad else t
+            for t, is_on in pairs
         ]
         mode = _Unwrapping()
         with torch.enable_grad():
@@ -134,7 +135,7 @@ def _constant(tensor: Tensor, is_cut: bool) -> Tensor:
 
 
 def _nodes(results: Sequence[Tensor], until: Sequence[Tensor] = ()) -> Iterator[Any]:
-    """The autograd nodes behind `results`."""
+    """Yield the autograd nodes behind `results`."""
     pending: list[Any] = [
         get_gradient_edge(tensor).node for tensor in results if tensor.requires_grad
     ]
@@ -198,7 +199,7 @@ class _WithAutograd:
             return _pull(results, xs, cotangents, is_nested), digest
 
     def jvp(self, f: Any, xs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
-        """A vjp is linear in its cotangents, so its own vjp is the jvp."""
+        """Take the vjp of the vjp, which is linear in its cotangents."""
         is_nested = torch.is_grad_enabled()
         with torch.enable_grad():
             xs = [_tracked(x) for x in xs]
@@ -215,7 +216,9 @@ class _WithAutograd:
 
 
 def _tracked(x: Tensor) -> Tensor:
-    """A tensor whose gradient is that of this use alone, and passes on to an outer derivative."""
+    """Return a tensor whose gradient is that of this use alone, and passes on to an outer
+    derivative.
+    """
     return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
 
 
@@ -231,7 +234,7 @@ def _products(these: Sequence[Tensor], those: Sequence[Tensor]) -> Tensor:
 def _pull(
     results: Sequence[Tensor], xs: list[Tensor], cotangents: Sequence[Tensor], create_graph: bool
 ) -> Sequence[Tensor]:
-    """`autograd.grad`, with zeros for what is unused. It refuses where that would err."""
+    """Run `autograd.grad`, with zeros for what is unused. Refuse where that would be wrong."""
     pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]
     if not pairs:
         return [torch.zeros_like(x) for x in xs]
@@ -260,7 +263,8 @@ def _pull(
 
 
 def _backward_here(outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> None:
-    """A reentrant checkpoint refuses `autograd.grad`, and any thread that is inside one.
+    """Run `backward`, since a reentrant checkpoint refuses `autograd.grad` and any thread inside
+    one.
 
     The device's own thread may be the one that waits for this.
     """

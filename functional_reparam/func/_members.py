@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base import torch_private as private
 from .._base.errors import describe
-from .._base.tensors import surely_differ
+from .._base.tensors import known_to_differ
 from .._base.torch_private import pytree
 
 
@@ -29,7 +29,7 @@ class Members:
     @classmethod
     def of(cls, f: Callable[..., Any], in_dims: Any, args: tuple[Any, ...]) -> "Members":
         """Check the arguments as torch's `vmap` does."""
-        with private.without_modes():
+        with private.without_function_modes():
             size, dims, leaves, spec = private.check_batched_inputs(in_dims, args, f)
         return cls(leaves, dims, spec, range(size))
 
@@ -40,7 +40,7 @@ class Members:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
     def after(self, shared: list[Tensor]) -> "Members":
-        """These members, with a list of tensors that they share as a new first argument."""
+        """Return these members, with a list of tensors that they share as a new first argument."""
         spec = pytree.tree_structure((shared, *self.spec.unflatten(self.leaves)))
         return Members(shared + self.leaves, [None] * len(shared) + self.dims, spec, self.numbers)
 
@@ -52,17 +52,17 @@ class Members:
         return [mapped.get((id(leaf), dim), leaf) for leaf, dim in pairs]  # type: ignore[arg-type]
 
     def only(self) -> list[Any]:
-        """The leaves of a single member, without their batch dimension."""
+        """Return the leaves of a single member, without their batch dimension."""
         return self._each(Tensor.squeeze)
 
     def in_order(self, order: list[int]) -> "Members":
-        """Copies of the members, rearranged."""
+        """Return copies of the members, rearranged."""
         index = torch.tensor(order)
         leaves = self._each(lambda leaf, dim: leaf.index_select(dim, index.to(leaf.device)))
         return replace(self, leaves=leaves, numbers=[self.numbers[i] for i in order])
 
     def split(self, sizes: list[int]) -> Iterator["Members"]:
-        """Views of consecutive members. One `split` keeps backward linear in their number."""
+        """Yield views of consecutive members. One `split` keeps backward linear in their number."""
         pieces, start = self._each(lambda leaf, dim: leaf.split(sizes, dim)), 0
         for index, size in enumerate(sizes):
             pairs = zip(pieces, self.dims, strict=True)
@@ -108,7 +108,7 @@ class Results:
         return results
 
     def name(self, place: int) -> str:
-        """What errors call a leaf."""
+        """Return what errors call a leaf."""
         return "the output" + path_of(self.spec, place)
 
     def stacked(self) -> list[Tensor]:
@@ -154,7 +154,7 @@ def _require_alike(one: Results, other: Results, its: str, others: str) -> None:
 
 def _differ(one: Any, other: Any) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
-        return surely_differ(one, other)
+        return known_to_differ(one, other)
     return type(one) is not type(other) or (one == other) is not True
 
 
@@ -163,6 +163,6 @@ def differs_by_member(name: str) -> str:
 
 
 def path_of(spec: Any, place: int) -> str:
-    """The keys that lead to a leaf, as in `['loss'][0]`."""
+    """Return the keys that lead to a leaf, as in `['loss'][0]`."""
     paths, _ = pytree.tree_flatten_with_path(spec.unflatten(list(range(spec.num_leaves))))
     return next((pytree.keystr(path) for path, leaf in paths if leaf == place), "")

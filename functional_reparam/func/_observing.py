@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base import torch_private as private
 from .._base.draws import Draws
-from .._base.tensors import is_inexact, surely_differ, tensors_in
+from .._base.tensors import is_inexact, known_to_differ, tensors_in
 from .._base.writes import GET_DATA, SET_DATA, is_in_place, may_write, written_by
 from ._stand_ins.mode import REPLACEMENTS, StandIns, in_mode
 
@@ -58,7 +58,7 @@ class Run:
 
     def __init__(self, tensors: list[Tensor], owns_backward: bool = False) -> None:
         self.tensors, self.levels, self.owns_backward = tensors, list[int](), owns_backward
-        with private.without_modes():
+        with private.without_function_modes():
             self._plain = [private.unwrapped(tensor) for tensor in tensors]
             self._versions = private.versions(self._plain)
             self.draws = Draws({tensor.device for tensor in tensors}, hosts=True)
@@ -67,7 +67,7 @@ class Run:
 
     def before_write(self, tensor: Tensor, func: Any) -> None:
         """Keep the values of the arguments that `func` may change through `tensor`."""
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             for place in self._places.get(private.memory_of(tensor), ()):
                 if func in (GET_DATA, SET_DATA):
                     self.aliased.add(place)
@@ -82,19 +82,22 @@ class Run:
         return places
 
     def written(self) -> list[int]:
-        """The places in `tensors` that have changed. Counters miss some, and modes miss others."""
-        with private.untransformed():
+        """Return the places in `tensors` that have changed.
+
+        Counters miss some, and modes miss others.
+        """
+        with private.without_modes_or_transforms():
             pairs = enumerate(zip(self._versions, private.versions(self._plain), strict=True))
             found = {place for place, (old, new) in pairs if old != new}
             for place, old in self._before.items():
-                if surely_differ(old, self._plain[place]):
+                if known_to_differ(old, self._plain[place]):
                     found.add(place)
                 elif not is_inexact(old):  # With the same values and no graph, nothing happened.
                     found.discard(place)
         return sorted(found)
 
     def before_read(self, levels: list[int]) -> None:
-        """Python is about to read a tensor that is batched in these levels."""
+        """Prepare for Python to read a tensor that is batched in these levels."""
 
     def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         """Return what the function gets as an operator's result."""
@@ -159,7 +162,9 @@ class _Observer(StandIns):
         return result
 
     def _may_replace(self) -> bool:
-        """False in a checkpoint that will be recomputed without this mode, and must match then."""
+        """Return False in a checkpoint that will be recomputed without this mode, and must match
+        then.
+        """
         is_checkpoint = not private.in_torch_func() and private.saving_hook() is not None
         return not is_checkpoint or any(run.owns_backward for run in self.runs)
 
@@ -189,13 +194,16 @@ class _Observer(StandIns):
         raise error if owner is None else Restart(owner, None, error, is_in_place(func))
 
     def _agreed(self, tensor: Tensor) -> Tensor:
-        """The value that a tensor has in all members. If they differ, the run starts again."""
+        """Return the value that a tensor has in all members.
+
+        If they differ, the run starts again.
+        """
         levels = private.batch_levels(tensor)
         if not levels:
             return tensor
         for run in self.runs:
             run.before_read(levels)
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             values = private.values_by_member(tensor)
             for level in levels:
                 groups = _groups(values)
@@ -213,7 +221,7 @@ _NOT_OURS = (
 
 
 def _groups(values: Tensor) -> list[list[int]]:
-    """The positions along the first dimension that hold equal values, in order."""
+    """Return the positions along the first dimension that hold equal values, in order."""
     rows = torch.empty(len(values), values[0].numel(), dtype=values.dtype, device="cpu")
     groups: dict[bytes, list[int]] = {}
     for member, row in enumerate(rows.copy_(values.reshape(rows.shape)).view(torch.uint8).numpy()):
@@ -223,7 +231,9 @@ def _groups(values: Tensor) -> list[list[int]]:
 
 @functools.lru_cache(maxsize=4096)
 def _kind_of(func: Any) -> str:
-    """One of "read", "attribute", "ordinary", or "special" for an operator that needs a look."""
+    """Return one of "read", "attribute", "ordinary", or "special" for an operator that needs a
+    look.
+    """
     if func in _READS:
         return "read"
     if func in REPLACEMENTS or may_write(func) or func in (torch.autograd.grad, Tensor.backward):
@@ -246,7 +256,7 @@ def _is_integral(tensor: Tensor) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether memory ran out. On a CPU torch says so only in words."""
+    """Return whether memory ran out. On a CPU torch says so only in words."""
     words = ("can't allocate memory", "not enough memory", "out of memory")
     is_typed = isinstance(error, (MemoryError, torch.OutOfMemoryError))
     return is_typed or any(each in str(error) for each in words)

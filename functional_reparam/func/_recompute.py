@@ -68,14 +68,14 @@ class _Following(Run):
             is_cast = func in (Tensor.to, Tensor.type_as, Tensor.view_as, Tensor.expand_as)
             given = tensors_in(args[:1] if is_cast else (args, kwargs))
             if any(id(private.unwrapped(tensor)) in self._tracked for tensor in given):
-                with private.without_modes():
+                with private.without_function_modes():
                     made = map(private.unwrapped, filter(is_inexact, tensors_in(result)))
                     self._tracked.update({id(tensor): tensor for tensor in made})
         return result
 
     def refuse_kept(self, results: list[Tensor]) -> None:
         """Raise if one of those outlives the run, other than through the arguments or results."""
-        with private.without_modes():
+        with private.without_function_modes():
             known = set(map(private.memory_of, self.tensors + results))
             for collect in (int, gc.collect):  # A cycle is no proof that anyone holds it.
                 collect()
@@ -162,7 +162,7 @@ class Replayed:
 
 
 def tensors_in_closure(f: Any) -> dict[str, Tensor]:
-    """The tensors that a function reads by name from enclosing scopes and from its globals."""
+    """Return the tensors that a function reads by name from enclosing scopes and globals."""
     if not inspect.isfunction(f):
         return {}
     named = {name: f.__globals__.get(name) for name in global_names(f.__code__)}
@@ -286,9 +286,9 @@ def _derivative(
 
 
 def _digest(results: Sequence[Tensor]) -> Tensor:
-    """A weighted sum of all entries, and how far rounding may move it."""
+    """Return a weighted sum of all entries, and how far rounding may move it."""
     parts = []
-    with private.without_modes():
+    with private.without_function_modes():
         for result in results:
             if result.is_floating_point() and result.layout == torch.strided and result.numel():
                 x = widen(result.detach())

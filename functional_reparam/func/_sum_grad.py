@@ -118,7 +118,9 @@ def _scalar(value: Any) -> Tensor:
 def _gradient(
     call: MappedCall, leaves: list[Tensor], max_norm: float | None, chunk: Members
 ) -> tuple[list[Tensor], Tensor]:
-    """A chunk's share of the gradient, in at least single precision, and its members' values."""
+    """Return a chunk's share of the gradient, in at least single precision, and its members'
+    values.
+    """
     if max_norm is None:
 
         def values(leaves: Sequence[Tensor]) -> Tensor:
@@ -131,7 +133,10 @@ def _gradient(
 
 
 def gradient_and_value(f: Callable[[_Tree], Tensor], leaves: _Tree) -> tuple[_Tree, Tensor]:
-    """The gradient of the sum of `f`. `torch.func.grad` would build a graph of its backward too."""
+    """Return the gradient of the sum of `f`.
+
+    `torch.func.grad` would build a graph of its backward too.
+    """
     value, pull = torch.func.vjp(f, leaves)[:2]
     with torch.no_grad():
         return pull(torch.ones_like(value), retain_graph=False)[0], value.detach()
@@ -152,6 +157,6 @@ def _clipped_sum(stacks: Sequence[Tensor], max_norm: float) -> list[Tensor]:
 
 
 def _norms(rows: Sequence[Tensor]) -> Tensor:
-    """Each member's norm over all leaves."""
+    """Return each member's norm over all leaves."""
     each = [torch.linalg.vector_norm(row, dim=1).to(rows[0].device) for row in rows]
     return torch.linalg.vector_norm(torch.stack(each), dim=0)  # type: ignore[no-any-return]

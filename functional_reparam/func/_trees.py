@@ -45,7 +45,7 @@ class Skeleton:
         return self._spec.unflatten(leaves)
 
     def is_like(self, other: "Skeleton") -> bool:
-        """Whether two trees differ at most in their tensors."""
+        """Return whether two trees differ at most in their tensors."""
         return self._spec == other._spec and all(
             kind is its_kind and (leaf is its or (kind is not None and leaf == its))
             for (kind, leaf), (its_kind, its) in zip(self._leaves, other._leaves, strict=True)

@@ -274,7 +274,7 @@ class MappedCall:
 
 
 def _origin(raised: BaseException, error: Exception) -> str:
-    """The user's line that failed under `vmap`, and torch's reason."""
+    """Return the user's line that failed under `vmap`, and torch's reason."""
     frames = traceback.extract_tb(raised.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     frame, reason = (own or frames)[-1], str(error.__cause__ or error).partition("\n")[0]

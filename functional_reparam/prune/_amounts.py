@@ -17,7 +17,7 @@ Number: TypeAlias = float | Tensor
 
 
 def shown(value: Number, pick: str = "max") -> str:
-    """A number for an error. Of a `vmap` batch, its largest or smallest member."""
+    """Return a number for an error. Of a `vmap` batch, its largest or smallest member."""
     if isinstance(value, Tensor):
         members = private.unwrapped(value).tolist()
         while isinstance(members, list):
@@ -45,7 +45,7 @@ def _scalar(value: Any, label: str) -> Number:
 
 
 def fraction(value: Any, label: str, hint: str = "") -> Number:
-    """A checked number from 0 to 1, in double precision."""
+    """Return a checked number from 0 to 1, in double precision."""
     number = _scalar(value, label)
     problem = f"{label} must be a fraction from 0 to 1, not"
     if anywhere(number != number):
@@ -58,7 +58,7 @@ def fraction(value: Any, label: str, hint: str = "") -> Number:
 
 
 def real(value: Any, label: str) -> float:
-    """A checked finite Python number that is not negative."""
+    """Return a checked finite Python number that is not negative."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"{label} must be a finite number of at least 0, not {value!r}.")
     return float(value)
@@ -89,7 +89,7 @@ class Amount:
     at_least: bool = False
 
     def entries(self, size: int, pool: str) -> int | Tensor:
-        """How many of `size` entries to prune. Halves round to even, as in torch."""
+        """Return how many of `size` entries to prune. Halves round to even, as in torch."""
         value = self.value
         if not self.is_count:
             return (
@@ -115,7 +115,7 @@ class Amount:
 
 
 def checked_amount(value: Any, label: str, where: str) -> Amount:
-    """One amount of the argument `label`, which errors call `where`."""
+    """Return one amount of the argument `label`, which errors call `where`."""
     if label == "count":
         return Amount(_count(value, where), where, is_count=True)
     hint = ", or pass count= for a number of entries" if label == "sparsity" else ""
@@ -123,7 +123,7 @@ def checked_amount(value: Any, label: str, where: str) -> Amount:
 
 
 def amounts(targets: Targets, given: Any, label: str) -> dict[str, Amount]:
-    """The amount of each chosen target that `given`, a number or a mapping, applies to."""
+    """Return the amount of each chosen target that `given`, a number or a mapping, applies to."""
     if not isinstance(given, Mapping):
         return dict.fromkeys(
             [target.name for target in targets.chosen], checked_amount(given, label, label)

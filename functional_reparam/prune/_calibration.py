@@ -11,7 +11,7 @@ from ._targets import Target, Targets, whole
 
 
 def derived_weights(targets: Targets) -> Tensors:
-    """All eval-mode tensors by first name, whole and detached."""
+    """Return all eval-mode tensors by first name, whole and detached."""
     owned = [target.name for target in targets.chosen if target.chain.name in targets.plan.nested]
     if owned:
         raise ValueError(
@@ -36,5 +36,5 @@ def with_readers(targets: Targets, weights: Tensors, chosen: Tensors) -> Tensors
 
 
 def unrounded(target: Target, weights: Tensors) -> Tensor:
-    """The weight whose magnitudes enter a score."""
+    """Return the weight whose magnitudes enter a score."""
     return target.weight() if target.is_rounded else weights[target.chain.name]

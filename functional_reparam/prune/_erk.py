@@ -57,7 +57,7 @@ def erk(
 
 
 def _apportion(total: int | Tensor, sizes: Tensor, densities: Tensor) -> Tensor:
-    """Whole numbers up to `sizes` that add up to `total`, by scaling before rounding.
+    """Return whole numbers up to `sizes` that add up to `total`, by scaling before rounding.
 
     Densities and scales are logarithms, so that no power underflows.
     """

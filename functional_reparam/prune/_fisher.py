@@ -15,7 +15,7 @@ from .._base.errors import describe, listing
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import widen
-from .._samples.calibration.batches import each
+from .._samples.calibration.batches import each_batch
 from ..func import vmap
 from ..func._sum_grad import gradient_and_value
 from ._calibration import derived_weights, unrounded
@@ -78,7 +78,7 @@ def fisher_scores(
 
     totals, count = {name: torch.zeros_like(size.real) for name, size in sizes.items()}, 0
     with torch.no_grad():
-        for batch in each(batches, "Fisher", progress):
+        for batch in each_batch(batches, "Fisher", progress):
             for length, chunk in _chunks(batch, chunk_size):
                 found, count = gradients(chunk), count + length
                 for name, size in sizes.items():

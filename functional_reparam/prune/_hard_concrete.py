@@ -80,7 +80,7 @@ class HardConcrete(Transform):
         return is_open.sum() * (x.numel() // max(is_open.numel(), 1))
 
     def _now_kept(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        """The entries whose eval-mode gate is not closed."""
+        """Return the entries whose eval-mode gate is not closed."""
         return self._spread(_stretched(widen(own["log_alpha"])), ctx) > 0
 
     def _grouping(self, ctx: Context) -> Grouping | None:

@@ -131,7 +131,7 @@ class Grouping:
 def grouping(
     pattern: Block | Channel, name: str, shape: tuple[int, ...], layout: Layout
 ) -> Grouping:
-    """How a pattern cuts a tensor."""
+    """Return how a pattern cuts a tensor."""
     if isinstance(pattern, Block):
         block = pattern.shape + (1,) * (len(shape) - len(pattern.shape))
         if len(block) > len(shape) or any(a % b for a, b in zip(shape, block, strict=True)):

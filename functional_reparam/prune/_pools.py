@@ -20,7 +20,7 @@ def _title(pool: list[Target]) -> str:
 
 
 def unstructured(pool: list[Target], rankings: list[Ranking], amount: Amount) -> list[Tensor]:
-    """Single entries, all of the pool against each other."""
+    """Rank single entries, all of the pool against each other."""
     size = sum(ranking.alive.numel() for ranking in rankings)
     count = amount.entries(size, _title(pool))
     pruned = size - cast(Tensor, sum(count_true(ranking.alive) for ranking in rankings))
@@ -29,7 +29,7 @@ def unstructured(pool: list[Target], rankings: list[Ranking], amount: Amount) ->
 
 
 def per_output(target: Target, ranking: Ranking, amount: Amount) -> Tensor:
-    """Single entries, against those that feed the same output."""
+    """Rank single entries against those that feed the same output."""
     shape, title = target.chain.shape, f"an output of {target.name!r}"
     layout = known_layout(target.name, shape, target.chain.layout, "over='output'")
     inputs = rows_shape(shape, layout)[1]
@@ -42,7 +42,7 @@ def per_output(target: Target, ranking: Ranking, amount: Amount) -> Tensor:
 
 
 def n_of_m(target: Target, ranking: Ranking, pattern: NofM, at_least: bool) -> Tensor:
-    """Single entries, against those of the same run of inputs."""
+    """Rank single entries against those of the same run of inputs."""
     shape, layout, size = target.chain.shape, target.chain.layout, ranking.alive.numel()
     require_runs(target.name, shape, layout, pattern.m, repr(pattern))
     pruned = size - count_true(ranking.alive)
@@ -56,7 +56,7 @@ def n_of_m(target: Target, ranking: Ranking, pattern: NofM, at_least: bool) -> T
 def structured(
     pool: list[Target], rankings: list[Ranking], amount: Amount, pattern: Block | Channel, over: str
 ) -> list[Tensor]:
-    """Whole groups, ranked by the norm of the scores that they have left."""
+    """Rank whole groups by the norm of the scores that they have left."""
     cuts = [grouping(pattern, t.name, t.chain.shape, t.chain.layout) for t in pool]
     norms, counts, widths = [], [], []
     for cut, ranking in zip(cuts, rankings, strict=True):
@@ -106,7 +106,7 @@ def _nearest(
     outputs: int,
     title: str,
 ) -> Tensor:
-    """The groups kept in rows of `size` entries, in which a count applies `outputs` times."""
+    """Return the groups kept in rows of `size` entries, where a count applies `outputs` times."""
     # Counting in whole groups rounds exactly as torch's `round(amount * channels)` does.
     unit = 1 if amount.is_count else max(math.gcd(*widths), 1)
     value = torch.as_tensor(amount.value, dtype=torch.float64)

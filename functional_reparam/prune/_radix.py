@@ -24,7 +24,7 @@ _SMALL_ON_A_DEVICE = 1 << 26
 
 
 def prune_together(rankings: Sequence[Ranking], count: int | Tensor) -> list[Tensor]:
-    """The masks that have `count` pruned entries in all, with ties as in `prune_entries`."""
+    """Return the masks that have `count` pruned entries in all, with ties as in `prune_entries`."""
     dtype = functools.reduce(torch.promote_types, [ranking.dtype for ranking in rankings])
     sizes = [ranking.alive.numel() for ranking in rankings]
     device = rankings[0].alive.device
@@ -42,7 +42,10 @@ def prune_together(rankings: Sequence[Ranking], count: int | Tensor) -> list[Ten
 
 
 def _keys(piece: Ranking, dtype: torch.dtype) -> Tensor:
-    """Integers in the order of the scores. Pruned entries get one below that of any number."""
+    """Return integers in the order of the scores.
+
+    Pruned entries get one below that of any number.
+    """
     integer = torch.int64 if dtype == torch.float64 else torch.int32
     limits = torch.iinfo(integer)
     keys = piece.values(dtype).view(integer)
@@ -58,7 +61,7 @@ def _keys(piece: Ranking, dtype: torch.dtype) -> Tensor:
 
 
 def _threshold(rankings: Sequence[Ranking], count: int, dtype: torch.dtype) -> tuple[int, int]:
-    """The key of the last entry to prune, and how many entries with that very key to prune."""
+    """Return the key of the last entry to prune, and how many entries with that key to prune."""
     narrowed: list[Tensor] = []
 
     def all_keys() -> Iterable[Tensor]:
@@ -84,7 +87,7 @@ def _threshold(rankings: Sequence[Ranking], count: int, dtype: torch.dtype) -> t
 
 
 def _collect(parts: Iterable[Tensor], shift: int, prefix: int, size: int) -> Tensor:
-    """The keys with these leading digits. Many small results would fragment the heap."""
+    """Return the keys with these leading digits. Many small results would fragment the heap."""
     collected, filled = torch.empty(size, dtype=torch.int64, device="cpu"), 0
     for keys in parts:
         matching = keys[keys >> shift == prefix]

@@ -38,22 +38,22 @@ class Ranking:
         return torch.float64 if self.source.dtype in wide else torch.float32
 
     def values(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The scores."""
+        """Return the scores."""
         return (self.source.abs() if self.absolute else self.source).to(dtype or self.dtype)
 
     def members(self, count: int) -> list["Ranking"]:
-        """One ranking for each weight of a stack with `count` leading dimensions."""
+        """Return one ranking for each weight of a stack with `count` leading dimensions."""
         source, alive = (x.flatten(0, count - 1).unbind() for x in (self.source, self.alive))
         return [Ranking(*pair, self.absolute) for pair in zip(source, alive, strict=True)]
 
     def pieces(self) -> Iterator["Ranking"]:
-        """Flat parts, in the order of the entries."""
+        """Yield flat parts, in the order of the entries."""
         for source, alive in zip(flat_pieces(self.source), flat_pieces(self.alive), strict=True):
             yield Ranking(source, alive, self.absolute)
 
 
 def flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Flat parts of a tensor in row-major order, with no large copy whatever its strides."""
+    """Return flat parts of a tensor in row-major order, with no large copy whatever its strides."""
     return (
         piece.reshape(-1)
         for piece in pieces(tensor, PIECE if tensor.is_cpu else _PIECE_ON_A_DEVICE)
@@ -61,12 +61,12 @@ def flat_pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def is_eager(tensor: Tensor) -> bool:
-    """Whether Python may branch on the values, as it may not under `vmap` or a compiler."""
+    """Return whether Python may branch on the values, as it may not under `vmap` or a compiler."""
     return private.has_values(tensor) and "Vmap" not in private.torch_func_stack()
 
 
 def count_true(mask: Tensor) -> Tensor:
-    """The number of set entries, on the host. `sum` would copy them all to 64 bits first."""
+    """Return the number of set entries, on the host. `sum` would copy them all to 64 bits first."""
     return on_host(mask.count_nonzero() if is_eager(mask) else mask.sum())
 
 

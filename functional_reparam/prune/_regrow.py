@@ -113,7 +113,7 @@ def regrow(
 def _moved(
     pool: list[Target], before: list[Ranking], free: list[Ranking], share: Number, pattern: Any
 ) -> list[Tensor]:
-    """The masks after dropping and growing."""
+    """Return the masks after dropping and growing."""
     if isinstance(pattern, (Block, Channel)):
         cuts = [grouping(pattern, t.name, t.chain.shape, t.chain.layout) for t in pool]
         for target, cut, old, new in zip(pool, cuts, before, free, strict=True):
@@ -151,7 +151,7 @@ def _grouped(cut: Grouping, ranking: Ranking, pattern: Block | Channel) -> Ranki
 
 
 def _refilled(target: Target, dropped: Tensor, candidates: Ranking, pattern: NofM) -> Tensor:
-    """In each run, as many of the best candidates as it has dropped."""
+    """Return in each run, as many of the best candidates as it has dropped."""
     shape, layout = target.chain.shape, target.chain.layout
     require_runs(target.name, shape, layout, pattern.m, repr(pattern))
     scores, free, lost = (
@@ -181,7 +181,7 @@ def _warn_if_two_of_four(target: Target, before: Tensor, after: Tensor) -> None:
 def _candidates(
     target: Target, scores: Tensors | None, generator: torch.Generator | None
 ) -> Ranking:
-    """The entries that may be grown. Those that an earlier `Mask` link prunes may not."""
+    """Return the entries that may be grown. Those that an earlier `Mask` link prunes may not."""
     free = torch.ones_like(target.alive())
     for key in target.keys[:-1]:
         free = free & nonzero(whole(target.tensors[key]))

@@ -61,7 +61,7 @@ def cosine_schedule(step: int | Tensor, initial: Number, *, end: int) -> Number:
 
 
 def _progress(step: int | Tensor, start: int, end: int, every: int) -> tuple[Tensor, Tensor]:
-    """Whether the schedule has started, and how far it is from 0 to 1."""
+    """Return whether the schedule has started, and how far it is from 0 to 1."""
     if real(end, "end") < real(start, "start"):
         raise ValueError(f"end={end} lies before start={start}.")
     if real(every, "every") < 1:

@@ -13,7 +13,7 @@ from .._base.errors import describe, listing, require_generator
 from .._base.globs import Patterns
 from .._base.protocol import Context, Tensors
 from .._base.tensors import widen
-from .._samples.calibration.batches import each, network_on
+from .._samples.calibration.batches import each_batch, network_on
 from ._calibration import derived_weights, unrounded, with_readers
 from ._targets import Targets
 
@@ -36,7 +36,7 @@ def magnitude_scores(
 
 
 def uniform(like: Tensor, generator: torch.Generator | None) -> Tensor:
-    """Random scores in single precision, since half precision would mostly give ties."""
+    """Return random scores in single precision, since half precision would mostly give ties."""
     require_generator(generator)
     ctx = Context("", tuple(like.shape), generator=generator)
     return ctx.rand(ctx.shape, torch.empty((), dtype=torch.float32, device=like.device))
@@ -101,7 +101,9 @@ def gradient_scores(
     """
     targets = Targets(module, originals, transforms, only)
     weights = derived_weights(targets)
-    gradients = _gradients(targets, weights, each(batches, "Gradients", progress), loss, training)
+    gradients = _gradients(
+        targets, weights, each_batch(batches, "Gradients", progress), loss, training
+    )
     return {target.name: gradients.pop(target.chain.name).abs() for target in targets.chosen}
 
 
@@ -132,7 +134,9 @@ def taylor_scores(
     """
     targets = Targets(module, originals, transforms, only)
     weights = derived_weights(targets)
-    gradients = _gradients(targets, weights, each(batches, "Taylor", progress), loss, training)
+    gradients = _gradients(
+        targets, weights, each_batch(batches, "Taylor", progress), loss, training
+    )
     return {
         target.name: (
             unrounded(target, weights).conj() * gradients.pop(target.chain.name)
@@ -162,7 +166,7 @@ def loss_of_weights(
 def _gradients(
     targets: Targets, weights: Tensors, batches: Iterable[Any], loss: Loss, training: bool | None
 ) -> Tensors:
-    """The gradients summed over the batches, by first name."""
+    """Return the gradients summed over the batches, by first name."""
     objective = loss_of_weights(targets, weights, loss, training)
     chosen = {target.chain.name: weights[target.chain.name] for target in targets.chosen}
     # Plain autograd where possible: torch.func cannot enter activation checkpointing.

@@ -16,7 +16,7 @@ def _ordered(scores: Tensor, alive: Tensor | None) -> Tensor:
 
 
 def prune_entries(scores: Tensor, alive: Tensor | None, count: int | Tensor) -> Tensor:
-    """What is kept when each row has `count` pruned entries, or those that it has if more."""
+    """Return what is kept when each row has `count` pruned entries, or more if it had more."""
     if alive is None:
         alive = torch.ones_like(scores, dtype=torch.bool)
     if not scores.numel() or (isinstance(count, int) and count == 0):
@@ -35,7 +35,7 @@ def prune_entries(scores: Tensor, alive: Tensor | None, count: int | Tensor) -> 
 
 
 def prune_groups(scores: Tensor, alive: Tensor, entries: int, unit: int, goal: Tensor) -> Tensor:
-    """Which groups are kept when the pruned entries of each row come nearest to a goal.
+    """Return which groups are kept when the pruned entries of each row come nearest to a goal.
 
     Args:
         scores: One score a group.

@@ -22,13 +22,13 @@ _Value = TypeVar("_Value")
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """A plain detached tensor. A sharded one is gathered, so all ranks must ask together."""
+    """Return a plain detached tensor. A sharded one is gathered, so all ranks must ask together."""
     tensor = tensor.detach()
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
 def placed_like(flags: Tensor, tensor: Any) -> Tensor:
-    """Whole flags on the device of `tensor`, and sharded as it is."""
+    """Return whole flags on the device of `tensor`, and sharded as it is."""
     if not hasattr(tensor, "full_tensor"):
         return flags.to(tensor.device)
     from torch.distributed.tensor import distribute_tensor
@@ -37,18 +37,21 @@ def placed_like(flags: Tensor, tensor: Any) -> Tensor:
 
 
 def on_host(number: Tensor) -> Tensor:
-    """Counts are worked out on the CPU, since not every device has double precision."""
+    """Move counts to the CPU, since not every device has double precision."""
     return number if number.is_meta else number.cpu()
 
 
 def renewed(value: Tensor, old: Tensor, caller: str, key: str) -> Tensor:
-    """`value` as the leaf that replaces `old`. `torch.func` forbids setting `requires_grad`."""
+    """Return `value` as the leaf that replaces `old`.
+
+    `torch.func` forbids setting `requires_grad`.
+    """
     refuse_differentiated(old, f"prune.{caller}", repr(key))
     return value.detach() if private.in_torch_func() else leaf_like(value, old)
 
 
 def nonzero(tensor: Tensor) -> Tensor:
-    """A mask of any dtype as a bool one."""
+    """Return a mask of any dtype as a bool one."""
     return tensor if tensor.dtype == torch.bool else tensor != 0
 
 
@@ -58,7 +61,10 @@ def narrowed(mask: Tensor, kept: Tensor) -> Tensor:
 
 
 def anywhere(flags: Tensor | bool) -> bool:
-    """Whether a flag is set, in any member of a `vmap` batch. False where values are unknown."""
+    """Return whether a flag is set, in any member of a `vmap` batch.
+
+    False where values are unknown.
+    """
     if isinstance(flags, Tensor):
         return private.has_values(flags) and private.any_in_batch(flags)
     return flags
@@ -87,7 +93,7 @@ class Target:
         return self.keys[-1]
 
     def alive(self) -> Tensor:
-        """The entries that are not yet pruned."""
+        """Return the entries that are not yet pruned."""
         alive = nonzero(whole(self.tensors[self.key]))
         for key in self.keys[:-1]:
             alive = alive & nonzero(whole(self.tensors[key]))
@@ -99,7 +105,9 @@ class Target:
         return kept.to(self.tensors[self.key].dtype) if cast(Mask, link).real else kept
 
     def weight(self) -> Tensor:
-        """The derived eval-mode weight before any rounding, which would make most scores equal."""
+        """Return the derived eval-mode weight before any rounding, which would make most scores
+        equal.
+        """
         chain, links = self.chain, [link.transform for link in self.chain.links]
         if self.is_rounded:
             chain = chain.with_links(
@@ -112,12 +120,12 @@ class Target:
         return any(isinstance(link.transform, Quantize) for link in self.chain.links)
 
     def member(self) -> "Target":
-        """This target with the shape and layout of one weight of its stack."""
+        """Return this target with the shape and layout of one weight of its stack."""
         shape, layout = member_of(self.chain.shape, self.chain.layout)
         return replace(self, chain=Chain(self.chain.name, shape, layout, ()))
 
     def weight_where_alive(self) -> Tensor:
-        """Like `weight` with anything in the pruned entries, which often needs no copy."""
+        """Return `weight` with anything in the pruned entries, which often needs no copy."""
         plain = all(type(link.transform) is Mask for link in self.chain.links)
         if (
             plain
@@ -134,7 +142,7 @@ def mask_keys(chain: Chain) -> list[str]:
 
 
 def target_of(plan: Plan, tensors: Tensors, name: str) -> Target | None:
-    """The target for a tensor's first name, or None if it has no `Mask`."""
+    """Return the target for a tensor's first name, or None if it has no `Mask`."""
     links = plan.ordered[name].links if name in plan.ordered else []
     run: list[int] = []
     for position, link in enumerate(links):
@@ -171,7 +179,9 @@ class Targets:
         self.masked = {name: target for name, target in found.items() if target is not None}
         if not self.masked:
             self._refuse_derived(self.plan.ordered)
-            named = f" Only {listing(self.plan.given.values())} have transforms." * bool(transforms)
+            named = (
+                f" Only {listing(self.plan.given.values())} have transforms." if transforms else ""
+            )
             raise ValueError(
                 f"transforms has no Mask, so there is nothing to prune.{named} Put fr.Mask() on "
                 "the tensors to prune, with fr.init or fr.add_transforms."
@@ -227,7 +237,7 @@ class Targets:
         return self.masked[first]
 
     def by_name(self, given: Mapping[str, _Value], source: str) -> dict[str, _Value]:
-        """A user's mapping, with any alias of a tie replaced by the target's name."""
+        """Return a user's mapping, with any alias of a tie replaced by the target's name."""
         values: dict[str, _Value] = {}
         spelt: dict[str, str] = {}
         for alias, value in given.items():
@@ -241,7 +251,7 @@ class Targets:
         return values
 
     def scores(self, given: Mapping[str, Tensor], source: str, needed: list[Target]) -> Tensors:
-        """A user's scores by target name, checked for all but their values."""
+        """Return a user's scores by target name, checked for all but their values."""
         if not isinstance(given, Mapping):
             raise TypeError(
                 f"{source} must be a dict from tensor name to tensor, not {describe(given)}."

@@ -88,7 +88,7 @@ class TopK(Transform):
         return x * (scores - scores.detach() + self._kept(scores, own, ctx)).to(x.dtype)
 
     def _now_kept(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        """The entries that are kept now."""
+        """Return the entries that are kept now."""
         return self._kept(own["scores"] if self.learned else x.abs(), own, ctx)
 
     @property

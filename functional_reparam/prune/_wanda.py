@@ -18,7 +18,7 @@ from .._base.errors import listing
 from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import squared
-from .._samples.calibration.batches import each, network_on, told_apart
+from .._samples.calibration.batches import each_batch, network_on, with_distinct_tensors
 from .._samples.calibration.watching import Product, Use, Watcher
 from ._calibration import derived_weights, unrounded
 from ._targets import Target, Targets, anywhere
@@ -67,10 +67,10 @@ def wanda_scores(
         {'weight': tensor([[2., 5.]])}
     """
     targets = Targets(module, originals, transforms, only)
-    weights = told_apart(targets.plan, derived_weights(targets))
+    weights = with_distinct_tensors(targets.plan, derived_weights(targets))
     chosen = {target.name: weights[target.chain.name] for target in targets.chosen}
     net, squares = network_on(targets.plan, weights, training=False), _Squares(module, chosen)
-    for batch in each(batches, "Wanda", progress):
+    for batch in each_batch(batches, "Wanda", progress):
         squares.watch(net, batch)
     sums = squares.sums
     if only is None and sums:  # What is only added or scales, as a bias does, has no such score.
@@ -90,7 +90,7 @@ def wanda_scores(
 
 
 def _fill_idle_experts(targets: list[Target], sums: Tensors) -> None:
-    """Scores of zero would have an idle expert pruned whole, or in the order of its entries."""
+    """Give an idle expert scores. With zeros it would be pruned whole, or in storage order."""
     filled = []
     for target in targets:
         found, layout = sums[target.name], target.chain.layout

@@ -12,7 +12,7 @@ from .._call.writes import find_writes
 from .._modules.layers import statistics_of
 from .._modules.replica.references import References
 from .._modules.replica.replica import Replica
-from .._modules.survey import holder
+from .._modules.survey import tensor_dict
 from .._modules.unsupported import PART
 from .._weights.chain import Chain
 from .._weights.derive import Weight, weights_of
@@ -20,7 +20,7 @@ from .._weights.plan import Plan, bind
 from ._classes import convert
 from ._frames import Calls, ModuleState, lost_write
 from ._sites import Site
-from ._storage import METHODS, RootLedger, keep_ledger, take
+from ._storage import METHODS, RootLedger, keep_ledger, take_originals
 
 
 def as_module(
@@ -72,7 +72,7 @@ def as_module(
     plan, tensors = bind(module, originals, transforms)
     _refuse_unfit(plan)
     survey, written = plan.survey, set(find_writes(plan.survey, None, plan.chains).parameters)
-    tensors, borrowed = take(plan, originals, tensors, written, frozen_as_parameters)
+    tensors, borrowed = take_originals(plan, originals, tensors, written, frozen_as_parameters)
     markers = {name: torch.empty(0) for name, chain in plan.chains.items() if chain.links}
     twins = Replica(survey, tensors | markers, lasting=True).modules
     repeats = _register(plan, tensors, twins)
@@ -119,7 +119,7 @@ def _refuse_kept(twins: list[nn.Module], markers: Tensors) -> None:
 
 
 def _place(plan: Plan, key: str) -> tuple[int, str]:
-    """The module and attribute that a key points to, and so where a state dict puts it."""
+    """Return the module and attribute that a key points to, and so where a state dict puts it."""
     index, attribute = plan.survey.owner(key)
     if index is None:
         raise ValueError(
@@ -134,7 +134,7 @@ def _register(plan: Plan, tensors: Tensors, twins: list[nn.Module]) -> dict[str,
     survey, repeats = plan.survey, dict[str, str]()
     for slot in survey.slots.values():
         for index, kind, attribute in set(slot.sites.values()):
-            del holder(twins[index], kind)[attribute]
+            del tensor_dict(twins[index], kind)[attribute]
             vars(twins[index])[NON_PERSISTENT].discard(attribute)
     paths: dict[int, list[str]] = {}
     for path, index in survey.by_path.items():
@@ -147,13 +147,15 @@ def _register(plan: Plan, tensors: Tensors, twins: list[nn.Module]) -> dict[str,
                 "name= to set its keys apart."
             )
         kind = PARAMETERS if isinstance(tensor, nn.Parameter) else BUFFERS
-        holder(twins[index], kind)[attribute] = tensor
+        tensor_dict(twins[index], kind)[attribute] = tensor
         repeats |= {path + attribute: key for path in paths[index] if path + attribute != key}
     return repeats
 
 
 def _sites(plan: Plan, weights: dict[str, Weight], twins: list[nn.Module]) -> list[dict[str, Site]]:
-    """For each module, the attributes that are derived, or tied to a tensor stored elsewhere."""
+    """Return, for each module, the attributes that are derived, or tied to a tensor stored
+    elsewhere.
+    """
     sites: list[dict[str, Site]] = [{} for _ in twins]
     for name in (*plan.survey.slots, *plan.nested):
         slot, home = plan.survey.slots.get(name), _place(plan, name)
@@ -178,7 +180,10 @@ def _sites(plan: Plan, weights: dict[str, Weight], twins: list[nn.Module]) -> li
 
 
 def _weights(plan: Plan, tensors: Tensors, written: set[str]) -> dict[str, Weight]:
-    """Each knows whether it varies, which a compiled graph needs before it derives anything."""
+    """Return the weights, each knowing whether it varies.
+
+    A graph needs that before it derives any.
+    """
     weights, derived = weights_of(plan, written), dict[str, Tensor]()
     for weight in weights.values():
         with torch.no_grad():
@@ -189,7 +194,7 @@ def _weights(plan: Plan, tensors: Tensors, written: set[str]) -> dict[str, Weigh
 
 
 def _buffers_read(plan: Plan, chain: Chain) -> list[str]:
-    """The module's buffers that a chain starts from, which the forward may change meanwhile."""
+    """Return the module's buffers that a chain starts from, which the forward may change."""
     slots, stored = plan.survey.slots, [key for key in chain.sources if key not in chain.upstream]
     return [key for key in stored if key in slots and slots[key].kind == BUFFERS]
 

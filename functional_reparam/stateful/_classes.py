@@ -26,7 +26,7 @@ from .._modules.layers import is_stock
 from .._modules.unsupported import PART
 from .._weights.deferred.weight import Deferred
 from ._forwards import OWN_FORWARD, acting_forward, as_call, own_forward, value_of
-from ._frames import ModuleState, current, lost_write
+from ._frames import ModuleState, current_frame, lost_write
 from ._records import as_record, from_record
 from ._storage import METHODS
 from ._trainers import saving_originals, watch_gradients
@@ -132,7 +132,7 @@ def _blank(base: type, *recipe: Any) -> Any:
 
 
 def _methods(base: type) -> dict[str, FunctionType]:
-    """The public methods that a class adds to torch's own."""
+    """Return the public methods that a class adds to torch's own."""
     names = {name for cls in base.__mro__ if not is_stock(cls) for name in vars(cls)}
     found = {name: inspect.getattr_static(base, name) for name in names if name[0] != "_"}
     return {
@@ -182,7 +182,7 @@ def _cannot_set(module: nn.Module, attribute: str) -> str:
 
 
 def _guarded(base: Any, name: str) -> Callable[..., None]:
-    """A `register_*` that keeps ties, which transformers' `tie_weights` sets anew."""
+    """Return a `register_*` that keeps ties, which transformers' `tie_weights` sets anew."""
     inherited = getattr(base, name)
 
     @functools.wraps(inherited)
@@ -196,7 +196,7 @@ def _guarded(base: Any, name: str) -> Callable[..., None]:
                 return
             if site.stores.get(weight.chain.name) != (None, attribute):
                 raise RuntimeError(_cannot_set(self, attribute))
-            if weight.is_buffer and weight.chain.links and current(part.calls) is not None:
+            if weight.is_buffer and weight.chain.links and current_frame(part.calls) is not None:
                 raise RuntimeError(lost_write(weight.chain.name))
         inherited(self, *args, **kwargs)
 
@@ -204,7 +204,7 @@ def _guarded(base: Any, name: str) -> Callable[..., None]:
 
 
 def _with_borrowed(base: Any) -> Callable[..., Iterator[nn.Parameter]]:
-    """Lets freezing a tied head freeze the tie. FSDP asks without `recurse`, for what is held."""
+    """Let freezing a tied head freeze the tie. FSDP asks without `recurse`, for what is held."""
 
     @functools.wraps(base.parameters)
     def parameters(self: nn.Module, recurse: bool = True) -> Iterator[nn.Parameter]:
@@ -232,7 +232,7 @@ def _checked_deepcopy(base: Any) -> Callable[..., Any]:
 
 
 def _ignore(*args: object) -> None:
-    """Stands in for what would cache an RNN's weights, or move their storage."""
+    """Stand in for what would cache an RNN's weights, or move their storage."""
 
 
 _UNCACHED_RNN = {

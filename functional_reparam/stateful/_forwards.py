@@ -16,13 +16,13 @@ from .._base.torch_private import (
     is_eager_autograd,
     is_sharded,
 )
-from .._call.remat import CHECKPOINT, as_checkpoint, checkpointing, recomputed, seats_of
+from .._call.remat import CHECKPOINT, as_checkpoint, checkpointing_modules, recomputed, seats_of
 from .._call.transformed import call_transformed
 from .._modules.operations import operation_of
 from .._modules.unsupported import PART
 from .._weights.deferred.backward import recomputing_weights
 from .._weights.deferred.weight import Value, run_layer
-from ._frames import Calls, Frame, ModuleState, continues, in_frame
+from ._frames import Calls, Frame, ModuleState, can_reuse_callers_frame, in_frame
 from ._reads import derive_ahead, read
 from ._sites import Site
 
@@ -35,7 +35,7 @@ _NEEDS_A_CALL = (
 
 
 def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) -> Any:
-    """`function` inside a frame, with the signature of `model`."""
+    """Return `function` inside a frame, with the signature of `model`."""
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         part = getattr(self, PART)
@@ -46,7 +46,7 @@ def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) 
             once = [] if calls.traced is not None else _derived_once(self, calls)
             if not once:
                 return function(self, *args, **kwargs)
-            if part.is_root and not any([s.is_sharded(m) for m, s in once]):  # noqa: C419
+            if part.is_root and not any([s.is_sharded(m) for m, s in once]):
                 # A graph cannot remember a draw from inside a checkpoint, so all come first.
                 try:
                     calls.traced = {}
@@ -56,7 +56,7 @@ def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) 
                 finally:
                     calls.traced = None
             break_graph(_NEEDS_A_CALL)
-        elif not part.is_root and name == "forward" and continues(calls, self):
+        elif not part.is_root and name == "forward" and can_reuse_callers_frame(calls, self):
             return function(self, *args, **kwargs)
         call = functools.partial(_run, part, self, name, function, (args, kwargs))
         return in_frame(part, self, name, call)
@@ -75,7 +75,7 @@ def _run(
         modules = module.modules() if frame.starts_call else ()
         return call_transformed(modules, lambda a, k: function(module, *a, **k), *arguments)
 
-    if frame.starts_call and (blocks := checkpointing(module.modules())):
+    if frame.starts_call and (blocks := checkpointing_modules(module.modules())):
         return _with_recomputed_blocks(blocks, call)
     is_block = name == "forward" and not part.is_root and is_sharded(module)
     is_lazy = frame.starts_call and part.calls.lazy and not in_torch_func()
@@ -99,7 +99,7 @@ def _with_recomputed_blocks(blocks: list[nn.Module], call: Callable[[], Any]) ->
 
 
 def _recompute(block: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
-    """Each run is a call of its own, which is given the weights that may be derived only once."""
+    """Recompute a block as a call of its own, given the weights that may be derived only once."""
     seats = seats_of(block, PARAMETERS) + seats_of(block, BUFFERS)
     part = getattr(block, PART, None)
     if part is None:

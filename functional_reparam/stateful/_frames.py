@@ -177,16 +177,16 @@ def _top(calls: Calls) -> Frame | None:
     return frame
 
 
-def current(calls: Calls) -> Frame | None:
-    """The running frame. One that has started a backward pass is not running inside it."""
+def current_frame(calls: Calls) -> Frame | None:
+    """Return the running frame. One that has started a backward pass is not running inside it."""
     frame = _top(calls)
     return frame if frame is not None and frame.backward == backward_pass() else None
 
 
 @never_traced
-def continues(calls: Calls, module: nn.Module) -> bool:
-    """Whether a forward can simply run in its caller's frame, as most can."""
-    frame = current(calls)
+def can_reuse_callers_frame(calls: Calls, module: nn.Module) -> bool:
+    """Return whether a forward can simply run in its caller's frame, as most can."""
+    frame = current_frame(calls)
     if frame is None or frame.cache is None or frame.scope != autograd_scope():
         return False
     return not is_sharded(module)
@@ -210,7 +210,7 @@ def _open(frame: Frame, part: ModuleState, module: nn.Module, method: str) -> No
     """Begin a method of a module: as a new call, a part of the running one, or a recomputation."""
     calls = part.calls
     warn_if_modified(calls)
-    outer, entry, is_forward = current(calls), (id(module), method), method == "forward"
+    outer, entry, is_forward = current_frame(calls), (id(module), method), method == "forward"
     frame.parent, frame.scope, frame.backward = _top(calls), autograd_scope(), backward_pass()
     call = recomputed(calls, entry) if outer is None else outer.call
     is_whole = part.is_root and is_forward
@@ -263,7 +263,7 @@ def warn_if_modified(calls: Calls) -> None:
 
 
 def lost_write(name: str) -> str:
-    """The error for a forward that changes a derived buffer."""
+    """Return the error for a forward that changes a derived buffer."""
     return (
         f"The forward writes the derived buffer {name!r}, a change that the originals cannot "
         "hold. Drop its transform."
@@ -271,7 +271,7 @@ def lost_write(name: str) -> str:
 
 
 def recomputed(calls: Calls, entry: tuple[int, str] | None) -> Call | None:
-    """The call that made the autograd node for which a part of it is now being run again."""
+    """Return the call that made the autograd node for which a part of it is now being run again."""
     node = running_node() if calls.waiting else None
     if node is None:
         return None

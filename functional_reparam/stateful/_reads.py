@@ -13,7 +13,7 @@ from .._base.protocol import Context, Memo, Tensors
 from .._base.tensors import differs
 from .._modules.unsupported import PART
 from .._weights.deferred.backward import autograd_scope, recomputed_in_backward
-from .._weights.deferred.readers import WriteCheck, temporary
+from .._weights.deferred.readers import WriteCheck, as_temporary
 from .._weights.deferred.weight import Deferred, Value
 from .._weights.stacking import find_stacks, has_forward_many
 from ._frames import (
@@ -23,7 +23,7 @@ from ._frames import (
     FirstUse,
     Frame,
     ModuleState,
-    current,
+    current_frame,
     recomputed,
     warn_if_modified,
 )
@@ -33,9 +33,9 @@ from ._sites import Site
 @private.never_traced
 def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
     """Return the value that a weight has for the code that is running."""
-    frame, weight = current(calls), site.weight
+    frame, weight = current_frame(calls), site.weight
     if frame is None and not private.in_backward():
-        return _outside(calls, site, reader)
+        return _read_outside_call(calls, site, reader)
     key, scope = (weight.chain.name, site.training(reader)), autograd_scope()
     if frame is not None and weight.written and frame.scope[0] is scope[0]:
         scope = frame.scope  # What is written under no_grad must be there for the next reader.
@@ -58,7 +58,7 @@ def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
     if frame is not None and isinstance(value, Deferred):
         frame.call.deferred.append(value)
     elif frame is not None and weight.is_buffer and isinstance(value, Tensor):
-        value = temporary(value)
+        value = as_temporary(value)
         frame.call.buffers.append(WriteCheck(key[0], value))
     if cache is not None:
         cache[key] = value
@@ -72,7 +72,7 @@ def derive_ahead(part: ModuleState, root: nn.Module, cache: Memo) -> None:
         parts = [(m, getattr(m, PART, None)) for m in list(root.modules())[1:]]
         sites = [(m, s) for m, p in parts if p and p.calls is part.calls for s in p.sites.values()]
         places = {
-            s.weight.chain: (m, s) for m, s in sites if s.weight.can_wait and not s.weight.acting
+            s.weight.chain: (m, s) for m, s in sites if s.weight.may_be_lazy and not s.weight.acting
         }
         groups = find_stacks(filter(has_forward_many, places))
         by_name = {chain.name: place for chain, place in places.items()}
@@ -92,10 +92,10 @@ def _report_gradient(calls: Calls, name: str, value: Value) -> None:
             built.register_hook(functools.partial(calls.on_gradient, name))
 
 
-def _outside(calls: Calls, site: Site, reader: nn.Module) -> Tensor:
-    """The weight with no draw and no change of state. A write into it is noticed later."""
+def _read_outside_call(calls: Calls, site: Site, reader: nn.Module) -> Tensor:
+    """Return the weight with no draw and no change of state. A write into it is noticed later."""
     warn_if_modified(calls)
-    weight = _at_rest(calls, site, reader, {})
+    weight = _derive_outside_call(calls, site, reader, {})
     is_plain = type(weight) is Tensor and weight.layout == torch.strided
     is_watched = is_plain and private.has_values(weight) and private.is_eager_autograd()
     if is_watched and not any(weight is tensor for tensor in site.originals(reader)):
@@ -103,10 +103,12 @@ def _outside(calls: Calls, site: Site, reader: nn.Module) -> Tensor:
     return weight
 
 
-def _at_rest(calls: Calls, site: Site, reader: nn.Module, known: Tensors) -> Tensor:
+def _derive_outside_call(calls: Calls, site: Site, reader: nn.Module, known: Tensors) -> Tensor:
     given, chain = site.stored_tensors(reader), site.weight.chain
     for key, (module, source) in site.upstream(reader).items():
-        given[key] = known[key] if key in known else _at_rest(calls, source, module, known)
+        given[key] = (
+            known[key] if key in known else _derive_outside_call(calls, source, module, known)
+        )
     training = site.training(reader) and not (site.weight.acting or site.varies(reader))
     value = site.derive(given, chain.context(training))[0]
     _report_gradient(calls, chain.name, value)
@@ -119,7 +121,7 @@ def _refuse_second_copy(frame: Frame | None, key: tuple[str, bool], value: Value
     while frame is not None:
         earlier = None if frame.cache is None else frame.cache.get(key)
         if isinstance(earlier, Tensor) and isinstance(value, Tensor):
-            with private.unobserved():
+            with private.without_dispatch_modes():
                 is_lost = differs(earlier, value)
             if is_lost:
                 raise RuntimeError(
@@ -150,30 +152,35 @@ def _derive(calls: Calls, frame: Frame | None, site: Site, reader: nn.Module) ->
         first = _first_use(call, site, given, context(None))
         ctx, fixed = context(first.memo), {k: t for k, t in given.items() if k not in site.state}
         again = functools.partial(first.repeat, site, given, ctx)
-        return _sparingly(site, lambda: first.derive(site, reader, given, ctx), fixed, again)
+        return _derive_again_in_backward(
+            site, lambda: first.derive(site, reader, given, ctx), fixed, again
+        )
     # A recipe for backward keeps its context, whose memo must therefore hold no weight.
     memo = None if frame is None or frame.cache is None else frame.cache.setdefault("memo", {})
     ctx = context(call.memo if call and draws_late else memo)
     if calls.lazy and calls.on_gradient is None and not private.in_torch_func():
         return site.derive(given, ctx, lazy=True)[0]
-    return _sparingly(site, lambda: site.derive(given, ctx)[0], given)
+    return _derive_again_in_backward(site, lambda: site.derive(given, ctx)[0], given)
 
 
-def _sparingly(site: Site, derive: Any, fixed: Tensors, again: Any = None) -> Value:
+def _derive_again_in_backward(site: Site, derive: Any, fixed: Tensors, again: Any = None) -> Value:
     """Derive a weight that backward may derive again, unless the forward will change it."""
     is_kept = site.weight.written or not site.weight.start
     return derive() if is_kept else recomputed_in_backward(derive, fixed, again)  # type: ignore[no-any-return]
 
 
 def _first_use(call: Call, site: Site, given: Tensors, ctx: Context) -> FirstUse:
-    """The call's record of a weight. A method that steps an optimizer then gets a new one."""
+    """Return the call's record of a weight.
+
+    A method that steps an optimizer then gets a new one.
+    """
     key = (ctx.name, ctx.training)
     versions = private.versions([t for name, t in given.items() if name not in site.state])
     first = call.uses.get(key)
     if first is None or (call.entry[1] != "forward" and first.versions != versions):
         if first is not None and first.memo is call.memo:
             call.memo = {}
-        with private.unobserved():
+        with private.without_dispatch_modes():
             state = {name: given[name].clone() for name in site.state}
         draws = Draws([given[site.weight.chain.inputs[0]].device, ctx.generator])
         first = call.uses[key] = FirstUse(state, draws, versions, call.memo)

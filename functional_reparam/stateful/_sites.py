@@ -37,12 +37,12 @@ class Site:
         return (reader if self.owner is None else self.owner).training
 
     def upstream(self, reader: nn.Module) -> dict[str, tuple[nn.Module, "Site"]]:
-        """By key, the site of each source, with its module."""
+        """Return, by key, the site of each source, with its module."""
         places = {key: (reader if m is None else m, at) for key, (m, at) in self.sources.items()}
         return {key: (m, getattr(m, PART).sites[at]) for key, (m, at) in places.items()}
 
     def lineage(self, reader: nn.Module) -> list[tuple[nn.Module, "Site"]]:
-        """This site and all that it depends on, each once."""
+        """Return this site and all that it depends on, each once."""
         found = [(reader, self)]
         seen: set[str] = set()
         for module, site in found:
@@ -51,37 +51,37 @@ class Site:
         return found
 
     def varies(self, reader: nn.Module) -> bool:
-        """Whether the weight is random or changes state, or one of its sources does."""
+        """Return whether the weight is random or changes state, or one of its sources does."""
         sites = self.lineage(reader) if self.sources else [(reader, self)]
-        return any([site.weight.varying[1 if site.training(m) else 0] for m, site in sites])  # noqa: C419
+        return any([site.weight.varying[1 if site.training(m) else 0] for m, site in sites])
 
     def must_derive_once(self, reader: nn.Module) -> bool:
-        """True if the chain is random, stateful or written."""
+        """Return True if the chain is random, stateful or written."""
         return self.weight.written or self.varies(reader)
 
     def stored(self, reader: nn.Module, key: str) -> Tensor | None:
-        """The original under a key, as it is now: FSDP swaps it as it gathers and frees."""
+        """Return the original under a key, as it is now: FSDP swaps it as it gathers and frees."""
         if key not in self.stores:
             return None
         holder, attribute = self.seat(reader, key)
         return holder.get(attribute)
 
     def seat(self, reader: nn.Module, key: str) -> tuple[Tensors, str]:
-        """The dict that holds an original, and its name there."""
+        """Return the dict that holds an original, and its name there."""
         module, attribute = self.stores[key]
         store = reader if module is None else module
         parameters = getattr(store, PARAMETERS)
         return parameters if attribute in parameters else getattr(store, BUFFERS), attribute
 
     def originals(self, reader: nn.Module) -> list[Tensor | None]:
-        """All originals that the weight depends on."""
+        """Return all originals that the weight depends on."""
         return [site.stored(m, key) for m, site in self.lineage(reader) for key in site.stores]
 
     def is_sharded(self, reader: nn.Module) -> bool:
-        return any([is_dtensor(tensor) for tensor in self.originals(reader)])  # noqa: C419
+        return any([is_dtensor(tensor) for tensor in self.originals(reader)])
 
     def stored_tensors(self, reader: nn.Module) -> Tensors:
-        """The originals that the links are given, whole."""
+        """Return the originals that the links are given, whole."""
         tensors, name = {}, self.weight.chain.name
         for key in self.stores:
             tensor = self.stored(reader, key)
@@ -103,7 +103,7 @@ class Site:
         return tensors
 
     def given(self, reader: nn.Module) -> Tensors:
-        """All that the links are given. Each source is read as any code would read it."""
+        """Return all that the links are given. Each source is read as any code would read it."""
         tensors = self.stored_tensors(reader)
         for key, (module, attribute) in self.sources.items():
             tensors[key] = getattr(reader if module is None else module, attribute)

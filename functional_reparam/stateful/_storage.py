@@ -43,10 +43,10 @@ class RootLedger(TypedDict):
     borrowed: set[str]
 
 
-def take(
+def take_originals(
     plan: Plan, given: Originals, tensors: Tensors, written: set[str], frozen_as_parameters: bool
 ) -> tuple[Tensors, set[str]]:
-    """Each original as a Parameter or a plain tensor, and the keys that are borrowed."""
+    """Return each original as a Parameter or a plain tensor, and the keys that are borrowed."""
     require_plain(tensors, "as_module")
     weights, state = _roles(plan)
     trainable = _trainable(plan, given, tensors, state)
@@ -71,7 +71,7 @@ def take(
 
 
 def _roles(plan: Plan) -> tuple[set[str], set[str]]:
-    """The keys that stand for a parameter of the module, and those of running state."""
+    """Return the keys that stand for a parameter of the module, and those of running state."""
     weights, state = set(), statistics_of(plan.survey)
     for name, slot in plan.survey.slots.items():
         fields = plan.chains[name].fields if name in plan.chains else {}
@@ -82,7 +82,10 @@ def _roles(plan: Plan) -> tuple[set[str], set[str]]:
 
 
 def _trainable(plan: Plan, given: Originals, tensors: Tensors, state: set[str]) -> set[str]:
-    """What requires a gradient. If nothing does, as after loading a file, what `init` would say."""
+    """Return what requires a gradient.
+
+    If nothing does, as after loading a file, what `init` would say.
+    """
     chosen = {key for key, tensor in tensors.items() if tensor.requires_grad}
     parts = parts_of(given)
     if not chosen and len(parts) == 2:
@@ -112,7 +115,7 @@ def _unwrapped(name: str) -> str:
 
 
 def _places(root: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
-    """For each key, the dict that holds it now and its name there."""
+    """Return, for each key, the dict that holds it now and its name there."""
     survey = Survey(root)
     found = {
         _unwrapped(name): (vars(survey.modules[index])[kind], attribute)
@@ -125,7 +128,7 @@ def _places(root: nn.Module) -> dict[str, tuple[dict[str, Any], str]]:
 
 
 def _added(survey: Survey, known: set[str]) -> Iterator[str]:
-    """The parameters and persistent buffers that have joined the module since it was made."""
+    """Yield the parameters and persistent buffers that have joined the module since it was made."""
     for name, slot in survey.slots.items():
         index, _, attribute = slot.sites[name]
         is_cache = attribute in vars(survey.modules[index])[NON_PERSISTENT]
@@ -134,7 +137,7 @@ def _added(survey: Survey, known: set[str]) -> Iterator[str]:
 
 
 def _reshard(root: nn.Module) -> None:
-    """FSDP's gathered copies are not the tensors that last."""
+    """Reshard all blocks, since FSDP's gathered copies are not the tensors that last."""
     for module in root.modules():
         if is_sharded(module) and hasattr(module, "reshard"):
             module.reshard()  # type: ignore[operator]

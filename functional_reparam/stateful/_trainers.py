@@ -17,7 +17,7 @@ def watch_gradients(self: nn.Module, callback: Callable[[str, Tensor], None] | N
 
 
 def saving_originals(inherited: Any) -> Callable[..., Any]:
-    """transformers' `save_pretrained`, with keys that `Trainer` can resume from."""
+    """Return transformers' `save_pretrained`, with keys that `Trainer` can resume from."""
 
     @functools.wraps(inherited)
     def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:

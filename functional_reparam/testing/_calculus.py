@@ -42,7 +42,7 @@ class Plane:
         return self.loss(function(self.point | moved))
 
     def finite_differences(self, function: Function) -> tuple[float, float]:
-        """The first derivative along one direction, and the mixed second derivative."""
+        """Return the first derivative along one direction, and the mixed second derivative."""
 
         def slope(h: float, b: float) -> float:
             return (self.at(function, h, b) - self.at(function, -h, b)).item() / (2 * h)
@@ -50,7 +50,7 @@ class Plane:
         return slope(1e-6, 0.0), (slope(3e-5, 3e-5) - slope(3e-5, -3e-5)) / 6e-5
 
     def by_autograd(self, function: Function) -> tuple[float, float]:
-        """The same two numbers from `torch.autograd.grad`."""
+        """Return the same two numbers from `torch.autograd.grad`."""
         a, b = self.zero.clone().requires_grad_(), self.zero.clone().requires_grad_()
         (first,) = gradients(self.at(function, a, b), [a], create_graph=True)
         return first.item(), gradients(first, [b])[0].item()
@@ -92,7 +92,7 @@ def _size(tensor: Tensor) -> float:
 
 
 def gradients(loss: Tensor, leaves: Sequence[Tensor], create_graph: bool = False) -> list[Tensor]:
-    """`torch.autograd.grad`, with zeros where the loss does not depend on a leaf."""
+    """Run `torch.autograd.grad`, with zeros where the loss does not depend on a leaf."""
     if not loss.requires_grad or not leaves:
         return [torch.zeros_like(leaf) for leaf in leaves]
     return list(
@@ -101,7 +101,7 @@ def gradients(loss: Tensor, leaves: Sequence[Tensor], create_graph: bool = False
 
 
 def as_leaves(tensors: Tensors, keys: Sequence[str]) -> Tensors:
-    """Copies of `keys` that require grad."""
+    """Return copies of `keys` that require grad."""
     return {key: tensors[key].detach().clone().requires_grad_() for key in keys}
 
 
@@ -123,7 +123,7 @@ def require_vmap_is_loop(
 
 
 def with_gradients(function: Function, plane: Plane) -> Callable[[Tensors], Tensors]:
-    """A function that gives the result and its loss's gradients, through `torch.func`."""
+    """Return a function that gives the result and its loss's gradients, through `torch.func`."""
 
     def both(tensors: Tensors) -> Tensors:
         def loss(leaves: Tensors) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from .._base.protocol import Context, Tensors
 from .._base.tensors import tensors_in
 from .._modules.operations import operation_of
 from .._weights.chain import Link
-from .._weights.deferred.acting import composed
+from .._weights.deferred.acting import as_product
 from .._weights.stacking import has_forward_many
 from ._calculus import Function, Plane, require_vmap_is_loop, stack, with_gradients
 from ._subject import Start, Subject, require, require_all_close, require_close
@@ -81,7 +81,7 @@ def check_traits(subject: Subject) -> None:
         embedding = operation_of(nn.Embedding(chain.shape[0], chain.shape[1], device="meta"))
         assert embedding is not None
         tokens = torch.arange(chain.shape[0], device=subject.weight.device).flip(0)
-        found = composed(chain, chain.links[-1:], Product(embedding, x), tensors, ctx)(tokens)
+        found = as_product(chain, chain.links[-1:], Product(embedding, x), tensors, ctx)(tokens)
         require_close(found, chain.weight(tensors)[tokens], "the lookup of a link that states ties")
 
 
@@ -146,7 +146,7 @@ class LinearPaths:
 def linear_paths(
     start: Start, batch: tuple[int, ...] = (2, 3), bias: bool = True
 ) -> LinearPaths | None:
-    """None unless the chain ends in a link that acts, on a matrix that is no embedding."""
+    """Return None unless the chain ends in a link that acts, on a matrix that is no embedding."""
     chain = start.chain
     if not chain.links or len(chain.shape) != 2 or chain.layout.lookup:
         return None
@@ -156,7 +156,7 @@ def linear_paths(
 
     def fast(tensors: Tensors) -> Tensor:
         x, _ = chain.derive(tensors, ctx, -1)
-        product = composed(chain, [link], Product(Operation(chain.layout), x), tensors, ctx)
+        product = as_product(chain, [link], Product(Operation(chain.layout), x), tensors, ctx)
         return product(tensors[_INPUT], tensors.get(_BIAS))
 
     def plain(tensors: Tensors) -> Tensor:

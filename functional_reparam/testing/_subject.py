@@ -45,7 +45,7 @@ class Subject:
         return list(dict.fromkeys(precise(dtype) for dtype in self.dtypes))
 
     def weight_as(self, dtype: torch.dtype) -> Tensor:
-        """The layer's weight. A real one that becomes complex gets an imaginary part."""
+        """Return the layer's weight. A real one that becomes complex gets an imaginary part."""
         weight = self.weight
         if dtype.is_complex and not weight.is_complex():
             weight = weight + 1j * weight.roll(1).double()
@@ -77,19 +77,19 @@ class Start:
     dtype: torch.dtype
 
     def derive(self, tensors: Tensors) -> Tensor:
-        """The weight in eval mode."""
+        """Return the weight in eval mode."""
         name = self.subject.name
         return derive(self.layer, self.others | tensors, {name: self.subject.transform})[name]
 
     def train(self, tensors: Tensors) -> tuple[Tensor, Tensors]:
-        """The weight in training mode, and the updates."""
+        """Return the weight in training mode, and the updates."""
         ctx = self.chain.context(training=True)
         if not all(link.transform.has_weight(ctx) for link in self.chain.links):
             ctx = self.chain.context()
         return self.chain.derive(tensors, ctx)
 
     def keys(self, *excluded: str) -> list[str]:
-        """The keys that can have a gradient, but for those with an excluded role."""
+        """Return the keys that can have a gradient, but for those with an excluded role."""
         return [
             key
             for key, field in self.chain.fields.items()
@@ -97,21 +97,23 @@ class Start:
         ]
 
     def overridden(self) -> Tensors:
-        """The first tensors, with the caller's in place."""
+        """Return the first tensors, with the caller's in place."""
         tensors = dict(self.tensors)
         for key, value in self.subject.overrides.items():
             tensors[key] = value.to(tensors[key]) if is_inexact(tensors[key]) else value
         return tensors
 
     def moved(self, tensors: Tensors | None = None) -> Tensors:
-        """A nearby point with no trainable zero left, since zeros hide most mistakes."""
+        """Return a nearby point with no trainable zero left, since zeros hide most mistakes."""
         tensors = self.overridden() if tensors is None else dict(tensors)
         for key in self.keys("fixed"):
             tensors[key] = _nudged(tensors[key])
         return tensors
 
     def variants(self, count: int) -> list[Tensors]:
-        """Points from different weights, so that state and fixed tensors differ among them too."""
+        """Return points from different weights, so that state and fixed tensors differ among them
+        too.
+        """
         weight = self.subject.weight_as(self.dtype)
         points = [self.subject.start(self.dtype, _nudged(weight)).moved() for _ in range(count)]
         for shift, point in enumerate(points):
@@ -123,7 +125,7 @@ class Start:
 
 
 def _nudged(tensor: Tensor) -> Tensor:
-    """Each entry changes by less than a third, and so keeps its sign. Zeros change too."""
+    """Change each entry by less than a third, so that it keeps its sign. Zeros change too."""
     noise = torch.randn_like(tensor)
     return tensor + 0.3 * noise / (1 + noise.abs()) * torch.where(tensor == 0, 1, tensor)
 

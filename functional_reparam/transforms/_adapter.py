@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._base.product import promoted
+from .._base.product import in_common_dtype
 from .._base.protocol import Context, Traits, Transform
 from .._base.rows import to_rows
 from .._base.tensors import widen
@@ -45,7 +45,7 @@ class Adapter(Transform):
             )
 
     def _like(self, weight: Tensor, ctx: Context) -> Tensor:
-        """A tensor with the dtype and device that an adapter of this weight starts in."""
+        """Return a tensor with the dtype and device that an adapter of this weight starts in."""
         if not (weight.is_floating_point() or weight.is_complex()):
             raise ValueError(
                 f"{type(self).__name__} needs a floating-point or complex weight, but {ctx.name!r} "
@@ -55,8 +55,8 @@ class Adapter(Transform):
 
 
 def add_product(x: Tensor, a: Tensor, b: Tensor, scaling: float, ctx: Context) -> Tensor:
-    """`X + scaling · B A` with one row for each output, in the widest of their dtypes."""
-    x, a, b = promoted(x, a, b)
+    """Return `X + scaling · B A` with one row for each output, in the widest of their dtypes."""
+    x, a, b = in_common_dtype(x, a, b)
     b = b if scaling == 1 else b * scaling
     if len(ctx.shape) == 2 and ctx.layout.out_dim == 1 and ctx.layout.groups == 1:
         return torch.addmm(x, a.mT, b.mT).mT  # In the memory order of X.

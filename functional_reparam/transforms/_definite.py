@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.errors import require_count, require_number
 from .._base.protocol import Context, Field, Tensors
-from .._base.tensors import slack, widen
+from .._base.tensors import rounding_share, widen
 from ._matrix import MatrixTransform, diagonal, identity, largest, lifted, margin
 
 
@@ -51,7 +51,10 @@ class PositiveDefinite(MatrixTransform):
         return self._input(weight, ctx, strict=False), own
 
     def _input(self, weight: Tensor, ctx: Context, strict: bool) -> Tensor:
-        """With `strict` a singular weight is moved well inside, where it can train."""
+        """Return the input for a weight.
+
+        With `strict`, a singular one is moved to where it can train.
+        """
         matrix = _hermitian(self.precise(weight, ctx))
         eye = identity(matrix.shape[-1], matrix).real
         excess = _excess(matrix.shape[-1], weight.dtype)
@@ -61,7 +64,7 @@ class PositiveDefinite(MatrixTransform):
         # A weight that rounding has pushed just over the boundary goes back by no more than that.
         values, vectors = torch.linalg.eigh(matrix)
         size, eps = largest(values) + self.min_eigenvalue, torch.finfo(weight.dtype).eps
-        is_member = values.amin(-1, keepdim=True) > -size * (slack(weight.dtype) + excess)
+        is_member = values.amin(-1, keepdim=True) > -size * (rounding_share(weight.dtype) + excess)
         if strict:
             is_member = torch.linalg.cholesky_ex(shifted).info.unsqueeze(-1) == 0
         floor = size * eps / 4
@@ -125,7 +128,7 @@ class PositiveSemidefinite(MatrixTransform):
         # A column of zeros would have no gradient, so a zero eigenvalue is left at rounding.
         size, eps = largest(values), torch.finfo(weight.dtype).eps
         size = torch.where(size == 0, size_of_zeros, size)
-        inside = values >= -size * slack(weight.dtype)
+        inside = values >= -size * rounding_share(weight.dtype)
         values = torch.where(inside, values.maximum(size * eps / 4), margin(values, weight.dtype))
         factor = (vectors * values.sqrt().unsqueeze(-2)).flip(-1)[..., : self.rank]
         return (factor if self._is_thin(ctx) else self.weight(factor, ctx)).to(weight)
@@ -139,16 +142,19 @@ class PositiveSemidefinite(MatrixTransform):
 
 
 def _hermitian(matrix: Tensor) -> Tensor:
-    """Exactly so, which a product with its own transpose need not be."""
+    """Make a matrix exactly Hermitian, which a product with its own transpose need not be."""
     return (matrix + matrix.mH) * 0.5
 
 
 def _excess(size: int, dtype: torch.dtype) -> float:
-    """The share of the diagonal that outweighs the rounding of all other entries."""
+    """Return the share of the diagonal that outweighs the rounding of all other entries."""
     return 2 * math.sqrt(size) * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
 
 
 def _cholesky_of_square(root: Tensor) -> Tensor:
-    """The Cholesky factor of `root @ root.mH`. Forming that product could round it to singular."""
+    """Return the Cholesky factor of `root @ root.mH`.
+
+    Forming that product could round it to singular.
+    """
     lower: Tensor = torch.linalg.qr(root.mH).R.mH
     return lower * diagonal(lower).sgn().conj().unsqueeze(-2)

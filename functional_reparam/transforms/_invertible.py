@@ -45,7 +45,7 @@ class Invertible(MatrixTransform):
         return self.weight(base @ torch.matrix_exp(exponent), ctx).to(x.dtype)
 
     def recenter(self, x: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
-        """The same weight with `x` at zero."""
+        """Return the same weight with `x` at zero."""
         return torch.zeros_like(x), {"base": self.forward(x, own, ctx)}
 
     def _exponent(self, x: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class DeterminantOne(Invertible):
     """
 
     def recenter(self, x: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
-        """The same weight with `x` at zero. Scaling keeps rounding from adding up."""
+        """Return the same weight with `x` at zero. Scaling keeps rounding from adding up."""
         base = _unit_volume(self.precise(self.forward(x, own, ctx), ctx))
         return torch.zeros_like(x), {"base": self.weight(base, ctx).to(x)}
 

@@ -106,7 +106,7 @@ def _as_numbers(mask: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _from_bytes(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """On CPU torch converts bytes several times faster than it converts bools."""
+    """Convert through bytes, which torch on a CPU does several times faster than from bools."""
     can_view = not (BEFORE_2_13 and in_torch_func())  # vmap had no rule for it.
     return (mask.view(torch.uint8) if can_view else mask.to(torch.uint8)).to(dtype)
 

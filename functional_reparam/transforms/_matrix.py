@@ -23,7 +23,7 @@ class MatrixTransform(Transform):
     batched: bool | None = field(default=None, kw_only=True)
 
     def shape(self, ctx: Context) -> tuple[tuple[int, ...], int, int]:
-        """The batch shape, the rows and the columns. Refuses a weight that has none."""
+        """Return the batch shape, the rows and the columns. Refuses a weight that has none."""
         title = type(self).__name__
         if self.batched is not None and not isinstance(self.batched, bool):
             raise TypeError(f"{title}'s batched must be True, False or None, not {self.batched!r}.")
@@ -54,7 +54,7 @@ class MatrixTransform(Transform):
             )
 
     def matrices(self, x: Tensor, ctx: Context) -> Tensor:
-        """A tensor shaped like the weight, or a stack of them, as matrices."""
+        """Return a tensor shaped like the weight, or a stack of them, as matrices."""
         return x if self._is_stored_as_is(ctx) else as_matrix(x, *self._single(ctx))
 
     def weight(self, matrices: Tensor, ctx: Context) -> Tensor:
@@ -62,11 +62,11 @@ class MatrixTransform(Transform):
         return matrices if self._is_stored_as_is(ctx) else from_matrix(matrices, *self._single(ctx))
 
     def is_transposed(self, ctx: Context) -> bool:
-        """Whether `matrices` has the layer's outputs as its columns."""
+        """Return whether `matrices` has the layer's outputs as its columns."""
         return ctx.layout.out_dim == len(ctx.shape) - 1 and self._is_stored_as_is(ctx)
 
     def precise(self, weight: Tensor, ctx: Context) -> Tensor:
-        """The weight as matrices in double precision, for a decomposition."""
+        """Return the weight as matrices in double precision, for a decomposition."""
         require_decomposable(self, weight, ctx)
         return double(self.matrices(weight, ctx))
 
@@ -79,13 +79,13 @@ class MatrixTransform(Transform):
         return len(ctx.shape) == 2 or len(ctx.shape) - self._batch_ndim(ctx) == 2
 
     def _single(self, ctx: Context) -> tuple[Context, int]:
-        """One member of the batch, and the dimension that gives its rows."""
+        """Return one member of the batch, and the dimension that gives its rows."""
         single = Context(ctx.name, ctx.shape[self._batch_ndim(ctx) :], ctx.layout)
         return single, -2 if self._is_stored_as_is(ctx) else resolve_dim("out", ctx)
 
 
 def double(x: Tensor) -> Tensor:
-    """In double precision, on a device that has it."""
+    """Cast to double precision, on a device that has it."""
     return (x.cpu() if x.is_mps else x).to(torch.promote_types(x.dtype, torch.float64))
 
 
@@ -98,21 +98,21 @@ def diagonal(x: Tensor) -> Tensor:
 
 
 def largest(values: Tensor) -> Tensor:
-    """The size of each matrix, from its singular values or eigenvalues."""
+    """Return the size of each matrix, from its singular values or eigenvalues."""
     return values.abs().amax(-1, keepdim=True)
 
 
 def rounding(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The singular value below which a matrix of this dtype counts as singular."""
+    """Return the singular value below which a matrix of this dtype counts as singular."""
     eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
     return largest(values) * (min(values.shape[-1], 16) * eps)
 
 
 def margin(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Where a projection puts the values that must be positive and are not."""
+    """Return where a projection puts the values that must be positive and are not."""
     return or_one(largest(values)) * max(1e-3, 2 * torch.finfo(dtype).eps)
 
 
 def lifted(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Singular values or eigenvalues that are all clearly positive."""
+    """Return singular values or eigenvalues that are all clearly positive."""
     return torch.where(values > rounding(values, dtype), values, margin(values, dtype))

@@ -132,7 +132,10 @@ def _summed(dim: Dim | None, ctx: Context) -> list[int]:
 
 
 def _groups(dim: Dim | None, ctx: Context) -> int:
-    """In a grouped transposed convolution, an index of dimension 1 is one output of each group."""
+    """Count the groups.
+
+    In a transposed convolution an index of dimension 1 is one output of each.
+    """
     return ctx.layout.groups if dim == "out" and ctx.layout.out_dim == 1 else 1
 
 
@@ -145,7 +148,7 @@ def _squared_norm(x: Tensor, dim: Dim | None, ctx: Context) -> Tensor:
 
 
 def _spread(norms: Tensor, dim: Dim | None, ctx: Context) -> Tensor:
-    """From the shape that `_squared_norm` gives to one that broadcasts to the weight."""
+    """Reshape what `_squared_norm` gives so that it broadcasts to the weight."""
     groups = _groups(dim, ctx)
     if groups == 1:
         return norms

@@ -64,6 +64,6 @@ class Orthogonal(MatrixTransform):
         return self.weight(matrix, ctx).to(x.dtype)
 
     def recenter(self, x: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
-        """The same weight with `x` at zero. Projecting keeps rounding from adding up."""
+        """Return the same weight with `x` at zero. Projecting keeps rounding from adding up."""
         base = nearest_orthonormal(self.precise(self.forward(x, own, ctx), ctx))
         return torch.zeros_like(x), {"base": self.weight(base, ctx).to(x)}

@@ -115,7 +115,7 @@ class Quantize(Transform):
         return (1 << self.bits) - 1 if self.affine else (1 << (self.bits - 1)) - 1
 
     def _range(self, groups: Tensor) -> tuple[Tensor, Tensor]:
-        """The two ends of what `_steps` must cover."""
+        """Return the two ends of what `_steps` must cover."""
         low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
         if self.affine:
             return low.clamp(max=0), high.clamp(min=0)
@@ -130,7 +130,9 @@ class Quantize(Transform):
         return levels * scale
 
     def _levels(self, x: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensor, Tensor]:
-        """For each group: its entries' levels, its scale, and how many levels lie below zero."""
+        """Return, for each group: its entries' levels, its scale, and how many levels lie below
+        zero.
+        """
         groups = self._split(x, ctx)
         return self._learned_levels(groups, own) if self.learned else self._computed_levels(groups)
 
@@ -170,7 +172,9 @@ class Quantize(Transform):
         return fitted
 
     def _grid_underneath(self, groups: Tensor, span: Tensor, rounding: float) -> Tensor:
-        """The computed scale, or that of a grid which holds the group without using all levels."""
+        """Return the computed scale, or that of a grid which holds the group without using all
+        levels.
+        """
         scale = span / self._steps
         if self.bits > _MOST_BITS_SEARCHED or not has_values(groups):
             return scale
@@ -183,7 +187,7 @@ class Quantize(Transform):
         return scale
 
     def _sizes(self, ctx: Context) -> tuple[int, int, int]:
-        """The number of channels, of groups in each, and of entries in each of those."""
+        """Return the number of channels, of groups in each, and of entries in each of those."""
         channels, length = self._matrix_shape(ctx)
         size = length if isinstance(self.per, str) else min(self.per, length)
         return channels, -(-length // size), size
@@ -212,7 +216,10 @@ class Quantize(Transform):
 
 
 def _straight_through(x: Tensor, value: Tensor) -> Tensor:
-    """Exactly `value`, with the derivatives of `x`. torch's fused operator has no forward mode."""
+    """Return exactly `value`, with the derivatives of `x`.
+
+    torch's fused operator has no forward mode.
+    """
     return (x - x.detach()) + value
 
 
@@ -221,7 +228,9 @@ def _lies_on(groups: Tensor, scale: Tensor, rounding: float) -> Tensor:
 
 
 def _agree(grid: Tensor, groups: Tensor, rounding: float) -> Tensor:
-    """For each group, whether the two differ only by the weight's and the arithmetic's rounding."""
+    """Return, for each group, whether the two differ only by the weight's and the arithmetic's
+    rounding.
+    """
     share = max(rounding, 16 * torch.finfo(groups.dtype).eps)
     error = (grid - groups).abs().amax(-1, keepdim=True)
     return error <= share * groups.abs().amax(-1, keepdim=True)

@@ -17,7 +17,8 @@ def require_dim(owner: Any, whole: bool) -> None:
     """Refuse a `dim` that names no dimension. With `whole`, None stands for the whole tensor."""
     if type(owner.dim) is not int and owner.dim != "out" and not (whole and owner.dim is None):
         raise ValueError(
-            f"{type(owner).__name__}'s dim must be an integer or 'out'{', or None' * whole}, "
+            f"{type(owner).__name__}'s dim must be an integer or 'out'"
+            f"{', or None' if whole else ''}, "
             f"not {owner.dim!r}."
         )
 
@@ -46,7 +47,9 @@ def off_mps(function: Callable[[Tensor], _Result], x: Tensor) -> _Result:
 
 
 def resolve_dim(dim: Dim, ctx: Context) -> int:
-    """A dimension of the weight, counted from the end so that it also fits a stack of weights."""
+    """Return a dimension of the weight, counted from the end so that it also fits a stack of
+    weights.
+    """
     ndim = len(ctx.shape)
     index = ctx.layout.out_dim if dim == "out" else dim
     if not isinstance(index, int) or not -ndim <= index < ndim:
@@ -55,7 +58,7 @@ def resolve_dim(dim: Dim, ctx: Context) -> int:
 
 
 def matrix_shape(ctx: Context, dim: int) -> tuple[int, int]:
-    """The shape of the weight as a matrix with `dim`, counted from the end, as its rows."""
+    """Return the shape of the weight as a matrix with `dim`, counted from the end, as its rows."""
     others = [size for index, size in enumerate(ctx.shape, -len(ctx.shape)) if index != dim]
     return ctx.shape[dim], math.prod(others)
 

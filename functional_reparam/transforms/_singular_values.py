@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._base.errors import require_choice, require_count, require_number
 from .._base.protocol import Context, Field, Tensors
-from .._base.tensors import slack, widen
+from .._base.tensors import rounding_share, widen
 from ._matrix import MatrixTransform, double, largest, lifted
 from ._stiefel import MAPS, Map, nearest_orthonormal, orthonormal
 
@@ -59,7 +59,7 @@ class _Decomposed(MatrixTransform):
         return self.weight(matrix, ctx).to(x[0].dtype)
 
     def recenter(self, x: _Parts, own: Tensors, ctx: Context) -> tuple[_Parts, Tensors]:
-        """The same weight with both offsets at zero. The spectrum and its order stay."""
+        """Return the same weight with both offsets at zero. The spectrum and its order stay."""
         u, vh = (nearest_orthonormal(double(factor)).to(x[0]) for factor in self._factors(x, own))
         return _centered(u, x[1], vh)
 
@@ -114,7 +114,7 @@ class BoundedSingularValues(_Decomposed):
 
     def _free(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         size, width = largest(values), self.high - self.low
-        near = slack(dtype) * size
+        near = rounding_share(dtype) * size
         inside = (values >= self.low - near) & (values <= self.high + near)
         # At an end the gradient is zero. A member moves off it by no more than rounding.
         least = (size * (torch.finfo(dtype).eps / 4 / width)).sqrt().clamp(max=math.pi / 4)

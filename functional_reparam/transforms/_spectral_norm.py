@@ -106,7 +106,7 @@ def _row(vector: Tensor, like: Tensor) -> Tensor:
 
 
 def _divided(x: Tensor, sigma: Tensor, ctx: Context) -> Tensor:
-    """`sigma` ends in two dimensions of size one."""
+    """Divide by `sigma`, which ends in two dimensions of size one."""
     if len(ctx.shape) != 2:
         sigma = sigma.reshape((*sigma.shape[:-2], *[1] * len(ctx.shape)))
     # The backward of a product makes fewer passes over the weight than that of a quotient.
@@ -114,20 +114,23 @@ def _divided(x: Tensor, sigma: Tensor, ctx: Context) -> Tensor:
 
 
 def _unit(vector: Tensor, fallback: Tensor) -> Tensor:
-    """A zero vector would end the power iteration for good, so it gives way to `fallback`."""
+    """Normalise a vector.
+
+    A zero one would end the power iteration, so it gives way to `fallback`.
+    """
     vector = vector.detach()
     norm = torch.linalg.vector_norm(vector, dim=-1, keepdim=True)
     return torch.where(norm > 0, vector / norm, fallback)
 
 
 def _tall_and_scaled(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """A matrix whose Gram matrix is small and cannot overflow, and what it was divided by."""
+    """Return a matrix whose Gram matrix is small and cannot overflow, and its divisor."""
     scale = or_one(matrix.detach().abs().amax((-2, -1), keepdim=True))
     return (matrix if matrix.shape[-2] >= matrix.shape[-1] else matrix.mH) / scale, scale
 
 
 def _largest_singular_value(matrix: Tensor) -> Tensor:
-    """With finite derivatives, where torch's second one is NaN if any two values are equal.
+    """Compute it with finite derivatives. torch's second one is NaN if any two values are equal.
 
     The decomposition is a constant. The top vector gets its first-order dependence on the matrix
     back from perturbation theory, and a Rayleigh quotient is then right to third order.

@@ -22,7 +22,7 @@ Map: TypeAlias = Literal["matrix_exp", "cayley", "householder"]
 
 
 def orthonormal(x: Tensor, base: Tensor, map: Map | None) -> Tensor:
-    """The matrix at `x`, in at least single precision. It is `base` at zero."""
+    """Return the matrix at `x`, in at least single precision. It is `base` at zero."""
     x = widen(x)
     base = base.to(x.dtype)
     rows, columns = x.shape[-2:]
@@ -35,7 +35,7 @@ def orthonormal(x: Tensor, base: Tensor, map: Map | None) -> Tensor:
 
 
 def nearest_orthonormal(matrix: Tensor) -> Tensor:
-    """The polar factor."""
+    """Return the polar factor."""
     u, _, vh = torch.linalg.svd(matrix, full_matrices=False)
     nearest: Tensor = u @ vh
     return nearest

@@ -33,7 +33,7 @@ class Reading(NamedTuple):
 
 
 def plain_function(function: Any) -> FunctionType | None:
-    """The Python function behind a method, a partial, a property or a callable object."""
+    """Return the Python function behind a method, a partial, a property or a callable object."""
     while isinstance(function, functools.partial):
         function = function.func
     function = getattr(function, "__func__", getattr(function, "fget", function))
@@ -60,12 +60,12 @@ def _is_torch(function: FunctionType) -> bool:
 
 
 def methods_named(cls: type, name: str) -> list[Any]:
-    """What a class and its bases, other than torch's, define under a name."""
+    """Return what a class and its bases, other than torch's, define under a name."""
     return [vars(b)[name] for b in cls.__mro__[:-1] if name in vars(b) and not is_stock(b)]
 
 
-def reached(classes: Iterable[type], entries: list[str]) -> Iterator[tuple[type, Reading]]:
-    """The methods with these names, and those that they mention in turn."""
+def reached_methods(classes: Iterable[type], entries: list[str]) -> Iterator[tuple[type, Reading]]:
+    """Yield the methods with these names, and those that they mention in turn."""
     scopes = [(c, vars(base)) for c in classes for base in c.__mro__[:-1] if not is_stock(base)]
     pending, seen = list(entries), {*entries, "__init__"}
     while pending:
@@ -109,7 +109,7 @@ def _mutates(step: dis.Instruction) -> bool:
 
 
 def steps_of(code: CodeType) -> list[dis.Instruction]:
-    """The instructions that say something. Python's versions differ in the others."""
+    """Return the instructions that say something. Python's versions differ in the others."""
     return [step for step in dis.get_instructions(code) if step.opname not in _NOISE]
 
 

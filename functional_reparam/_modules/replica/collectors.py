@@ -70,7 +70,7 @@ class Collectors:
 
     @never_traced
     def _pass_on_after_backward(self, output: object) -> None:
-        """Also pass on what a hook stores in backward, through the output or a kept tensor."""
+        """Pass on what a hook stores in backward, through the output or a kept tensor."""
         # The copies keep this object alive. If the graph did, a kept activation would be a cycle.
         for copy in self._copies:
             if hasattr(copy, "__dict__") and not isinstance(copy, nn.Module):

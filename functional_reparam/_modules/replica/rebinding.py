@@ -64,7 +64,7 @@ class Search:
     """The attributes of a tree that a copy cannot simply share, and where they lead."""
 
     def __init__(self, survey: Survey) -> None:
-        modules, (places, custom) = survey.modules, survey.fact(_places)
+        modules, (places, custom) = survey.modules, survey.cached(_places)
         held = [(index, key, modules[index].__dict__[key]) for index, key in places]
         # Most are a tuple of numbers, or one of a module's empty containers of hooks.
         self.attributes = [
@@ -90,7 +90,7 @@ class Search:
 
 
 def _places(survey: Survey) -> tuple[list[tuple[int, str]], list[int]]:
-    """The attributes that are no atoms, and the modules that run a forward of the user's."""
+    """Return the attributes that are no atoms, and the modules that run a forward of the user's."""
     places, custom = [], []
     for index, module in enumerate(survey.modules):
         state = module.__dict__
@@ -98,9 +98,11 @@ def _places(survey: Survey) -> tuple[list[tuple[int, str]], list[int]]:
             keys = [
                 key for key in state if key not in _NOT_ATTRIBUTES and type(state[key]) not in ATOMS
             ]
-            keys += _REBOUND_HOOKS if any(private.HOOKS_OF(state)) else ()
+            if any(private.HOOKS_OF(state)):
+                keys += _REBOUND_HOOKS
             places += [(index, key) for key in keys]
-            custom += [index] * (not is_stock(type(module)) and "forward" not in state)
+            if not is_stock(type(module)) and "forward" not in state:
+                custom.append(index)
     return places, custom
 
 

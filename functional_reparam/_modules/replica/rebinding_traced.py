@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from ..._base import torch_private as private
 from ..._base.torch_private import BOOKKEEPING, BUFFERS
 from ..survey import Survey
-from .bytecode import methods_named, reached
+from .bytecode import methods_named, reached_methods
 from .rebinding import MUTABLE, Search
 from .references import objects_in
 
 
 def rebind_traced(survey: Survey, twins: list[Any], tensors: Mapping[str, Any]) -> None:
-    """Like `rebind`. It raises for what it cannot rebuild."""
+    """Do what `rebind` does, and raise for what dynamo cannot rebuild."""
     refusal, attributes = _traceable_references(survey.modules[0])
     if refusal:
         raise RuntimeError(refusal)
@@ -41,7 +41,9 @@ def rebind_traced(survey: Survey, twins: list[Any], tensors: Mapping[str, Any]) 
 @private.constant_while_tracing
 def _methods_in_use(module: nn.Module) -> tuple[tuple[int, str], ...]:
     modules = Survey(module).modules
-    names = {name for _, code in reached(map(type, modules), ["forward"]) for name in code.names}
+    names = {
+        name for _, code in reached_methods(map(type, modules), ["forward"]) for name in code.names
+    }
     return tuple(
         (index, name)
         for index, each in enumerate(modules)
@@ -53,7 +55,7 @@ def _methods_in_use(module: nn.Module) -> tuple[tuple[int, str], ...]:
 
 @private.constant_while_tracing
 def _traceable_references(module: nn.Module) -> tuple[str, tuple[tuple[int, str, int], ...]]:
-    """A refusal or "", and the attributes to rebuild. One object keeps one group number."""
+    """Return a refusal or "", and the attributes to rebuild. One object keeps one group number."""
     survey = Survey(module)
     search = Search(survey)
     references = search.references

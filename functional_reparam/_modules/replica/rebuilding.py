@@ -11,7 +11,7 @@ from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleN
 from typing import Any
 
 from .collectors import Collectors
-from .references import SEQUENCES, References, behind, globals_read, slots_of
+from .references import SEQUENCES, References, globals_read, slots_of, target_of_proxy
 
 
 class Rebinder:
@@ -56,7 +56,7 @@ class Rebinder:
     def _rebuild(self, value: Any) -> Any:
         # Whatever can be part of a cycle is recorded before its parts are rebuilt.
         if isinstance(value, weakref.ProxyTypes):
-            return weakref.proxy(self._shared(behind(value)))
+            return weakref.proxy(self._shared(target_of_proxy(value)))
         if isinstance(value, weakref.WeakMethod):
             return weakref.WeakMethod(self._rebuild(value()))
         if isinstance(value, weakref.ref):

@@ -52,11 +52,12 @@ class References:
             if id(value) in seen or id(value) in self.targets:
                 continue
             seen[id(value)] = value
-            if type(value) in weakref.ProxyTypes and behind(value) is None:
+            if type(value) in weakref.ProxyTypes and target_of_proxy(value) is None:
                 continue
             if isinstance(value, Tensor):
                 self.tensors.append(value)
-            depth += not isinstance(value, (dict, *SEQUENCES, CellType))
+            if not isinstance(value, (dict, *SEQUENCES, CellType)):
+                depth += 1
             if depth <= _DEPTH:
                 for part in _parts(value):
                     is_empty = type(part) in _PLAIN and not part and id(part) not in self.targets
@@ -71,11 +72,11 @@ class References:
                     pending.append(id(parent))
 
     def leads_back(self, value: object) -> bool:
-        """Whether `value` is a target or leads to one."""
+        """Return whether `value` is a target or leads to one."""
         return id(value) in self.leading or id(value) in self.targets
 
     def viewed_targets(self) -> Iterator[int]:
-        """The targets of which some other tensor is a view."""
+        """Return the targets of which some other tensor is a view."""
         bases = (id(view_base(tensor)) for tensor in self.tensors)
         return (base for base in bases if base in self.targets)
 
@@ -84,7 +85,7 @@ def _parts(value: object) -> Iterable[object]:
     if type(value) is dict or type(value) is tuple:  # The commonest, before the slower tests.
         return objects_in(value)
     if isinstance(value, weakref.ProxyTypes):
-        return (behind(value),)
+        return (target_of_proxy(value),)
     if isinstance(value, (dict, *SEQUENCES)):
         return objects_in(value)
     if isinstance(value, BuiltinMethodType):
@@ -110,13 +111,13 @@ def _parts(value: object) -> Iterable[object]:
 
 
 def objects_in(container: Any) -> list[Any]:
-    """A container's keys and items, or nothing if all are atoms, as in a vocabulary."""
+    """Return a container's keys and items, or nothing if all are atoms, as in a vocabulary."""
     held = [*container, *container.values()] if isinstance(container, dict) else list(container)
     return [] if ATOMS.issuperset(map(type, held)) else held
 
 
-def behind(proxy: Any) -> object:
-    """What a weak proxy stands for, or None if it is gone."""
+def target_of_proxy(proxy: Any) -> object:
+    """Return what a weak proxy stands for, or None if it is gone."""
     try:
         return proxy.__repr__.__self__
     except (ReferenceError, TypeError, AttributeError):
@@ -124,7 +125,7 @@ def behind(proxy: Any) -> object:
 
 
 def slots_of(value: object) -> dict[str, object]:
-    """The attributes that an object keeps in `__slots__`."""
+    """Return the attributes that an object keeps in `__slots__`."""
     names = getattr(type(value), "__slots__", ())
     return {
         name: getattr(value, name) for name in names if name[:2] != "__" and hasattr(value, name)
@@ -132,7 +133,9 @@ def slots_of(value: object) -> dict[str, object]:
 
 
 def globals_read(function: FunctionType) -> dict[str, object]:
-    """The globals that a function reads, less other files' functions, which lead into libraries."""
+    """Return the globals that a function reads, less other files' functions, which lead into
+    libraries.
+    """
     scope = function.__globals__
     read = {name: scope.get(name) for name in global_names(function.__code__)}
     return {

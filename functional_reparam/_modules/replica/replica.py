@@ -53,14 +53,14 @@ class Replica:
     ) -> None:
         self._collectors: Collectors | None = None
         self.modules = twins = _copies(survey, training, lasting)
-        for name, index, kind, attribute in survey.fact(_seats):
+        for name, index, kind, attribute in survey.cached(_seats):
             state = twins[index].__dict__
             (state[kind] if kind else state)[attribute] = tensors[name]
         if torch.compiler.is_dynamo_compiling():
             rebind_traced(survey, self.modules, tensors)
         else:
             self._collectors = rebind(survey, self.modules, tensors, lasting)
-        for index in survey.fact(_holding_references):
+        for index in survey.cached(_holding_references):
             if isinstance(twins[index], nn.RNNBase):
                 _refresh_rnn(twins[index], lasting)
             else:
@@ -82,7 +82,7 @@ def _holding_references(survey: Survey) -> list[int]:
 
 
 def _copies(survey: Survey, training: bool | None, lasting: bool) -> list[Any]:
-    """New module objects, linked as the old ones are. They still hold the old tensors."""
+    """Return new module objects, linked as the old ones are. They still hold the old tensors."""
     twins: list[Any] = [object.__new__(type(module)) for module in survey.modules]
     index_of, is_traced = survey.index_of, torch.compiler.is_dynamo_compiling()
     # A dozen containers for each module would keep the garbage collector busy.
@@ -109,7 +109,7 @@ def _copies(survey: Survey, training: bool | None, lasting: bool) -> list[Any]:
 
 
 def _shared_containers() -> dict[str, Any]:
-    """What the modules of one call can share: flags that go by a hook's id, and idle hooks."""
+    """Return what one call's modules can share: flags that go by a hook's id, and idle hooks."""
     return {key: _StateDictHooks() if "state_dict" in key else OrderedDict() for key in HOOKS}
 
 
@@ -133,11 +133,11 @@ def _refresh_rnn(rnn: nn.RNNBase, lasting: bool) -> None:
 
 
 def _leave_storage_alone() -> None:
-    """Stands in for `flatten_parameters`, which on CUDA re-points its tensors' storage."""
+    """Stand in for `flatten_parameters`, which on CUDA re-points its tensors' storage."""
 
 
 def copy_module(survey: Survey, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:
-    """An independent ordinary module that holds `convert(name, tensor)` for each tensor."""
+    """Return an independent ordinary module that holds `convert(name, tensor)` for each tensor."""
     tensors = {}
     for name, slot in survey.slots.items():
         tensors[name] = convert(name, slot.tensor)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ..._base.errors import describe
 from ..._base.protocol import Tensors
-from ..._call import CallOptions, run
+from ..._call import CallOptions, run_call
 from ..._weights.plan import Plan, bind
 
 
 def network_on(plan: Plan, weights: Tensors, training: bool | None) -> Callable[..., Any]:
-    """The module on these very weights. What it does to its state is dropped."""
+    """Return the module on these very weights. What it does to its state is dropped."""
     # Empty chains keep plain tensor attributes among the originals.
     bare = {given: () for name, given in plan.given.items() if name in plan.survey.slots}
     plain, tensors = bind(plan.survey.modules[0], weights, bare)
@@ -23,26 +23,26 @@ def network_on(plan: Plan, weights: Tensors, training: bool | None) -> Callable[
 
     def net(*args: Any, **kwargs: Any) -> Any:
         if not (in_eval and torch.is_grad_enabled()):
-            return run(plain, tensors, options, args, kwargs)[0]
+            return run_call(plain, tensors, options, args, kwargs)[0]
         # cuDNN has no backward for them then. `cudnn.flags` would also rewrite the TF32 settings.
         was_enabled = torch.backends.cudnn.enabled
         try:
             torch.backends.cudnn.enabled = False
-            return run(plain, tensors, options, args, kwargs)[0]
+            return run_call(plain, tensors, options, args, kwargs)[0]
         finally:
             torch.backends.cudnn.enabled = was_enabled
 
     return net
 
 
-def told_apart(plan: Plan, weights: Tensors) -> Tensors:
+def with_distinct_tensors(plan: Plan, weights: Tensors) -> Tensors:
     """Return the weights as distinct objects, though `From` may give its very source."""
     readers = [name for name, chain in plan.chains.items() if chain.sources]
     return weights | {name: weights[name].detach() for name in readers}
 
 
-def each(batches: Iterable[Any], title: str, progress: bool) -> Iterator[Any]:
-    """The batches, of which there must be at least one, with a progress bar."""
+def each_batch(batches: Iterable[Any], title: str, progress: bool) -> Iterator[Any]:
+    """Yield the batches with a progress bar, and raise if there are none."""
     if isinstance(batches, (Tensor, Mapping, str)) or not (
         isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
     ):

@@ -56,7 +56,7 @@ class Padding(Tracer):
 
     def labels_of(self, tensor: Tensor) -> Tensor:
         """Return a tensor's labels, in as little memory as they need."""
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             return compact(self.read(tensor)).clone()
 
     def mark(self, module: nn.Module, batch: Any) -> Any:
@@ -79,10 +79,10 @@ class Padding(Tracer):
         for key, mask in masks.items():
             if private.batch_levels(mask):
                 raise ValueError(f"Padding cannot be followed under vmap. {_WAY_OUT}.")
-            with private.untransformed():
+            with private.without_modes_or_transforms():
                 real = private.unwrapped(mask)
                 tokens = torch.arange(real.numel(), device=real.device).view_as(real)
-                tokens = tokens + sum(self.sizes) + REAL * real
+                tokens = tokens + sum(self.sizes) + torch.where(real, REAL, 0)
                 self.sizes.append(real.numel())
                 for name in _covered(key, real, named):
                     label = tokens.view(*real.shape, *[1] * (named[name].ndim - 2))
@@ -100,7 +100,7 @@ class Padding(Tracer):
             dims: The dimensions that make up one input, or None if they are not known.
             name: The weight's name.
         """
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             whole = self.read(x)
             label = reduce(whole, dims or [])
             padding = is_padding(label)
@@ -131,7 +131,7 @@ class Padding(Tracer):
 
     def follow_steps(self, x: Tensor, output: Tensor, *states: Tensor) -> None:
         """Label the results of one of torch's recurrent layers, whose steps keep their tokens."""
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             self.write(output, reduce(self.read(x), [-1]))
             for state in states:
                 self.write(state, torch.tensor(POOLED))

@@ -101,11 +101,11 @@ class Watcher(TorchFunctionMode):
         self.altered: dict[int, Use] = {}
 
     def product(self, use: Use, product: Product) -> None:
-        """A weight has been multiplied. Inputs that are padding have been set to zero."""
+        """Take note of a product with a weight. Inputs that are padding have been set to zero."""
         raise NotImplementedError
 
     def lookup(self, use: Use, pick: Callable[[Tensor], Tensor]) -> None:
-        """Rows of a weight have been picked, as `pick` picks them from any such matrix."""
+        """Take note of a lookup in a weight. `pick` takes the same rows from any such matrix."""
         raise NotImplementedError
 
     def watch(self, net: Callable[..., Any], batch: Any) -> None:
@@ -221,7 +221,7 @@ class Watcher(TorchFunctionMode):
 
 
 def _summed(func: Any, x: Tensor, weight: Tensor, is_left: bool) -> list[int] | None:
-    """The dimensions of `x` that make up one input to the weight, or None if they vary."""
+    """Return the dimensions of `x` that make up one input to the weight, or None if they vary."""
     name = func.__name__
     if name in ("einsum", "tensordot"):
         return None
@@ -233,7 +233,7 @@ def _summed(func: Any, x: Tensor, weight: Tensor, is_left: bool) -> list[int] | 
 
 
 def _is_lookup(func: Any, args: Any) -> bool:
-    """Whether rows of a matrix are picked by a tensor of indices, as an embedding's are."""
+    """Return whether rows of a matrix are picked by a tensor of indices, as an embedding's are."""
     picks = func is Tensor.__getitem__ or (func in _SELECTS and args[1:2] == (0,))
     index = args[-1]
     return picks and args[0].ndim == 2 and isinstance(index, Tensor) and index.dtype in _INDICES

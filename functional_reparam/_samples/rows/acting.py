@@ -10,10 +10,10 @@ from torch import Tensor
 from ..._base.product import Product
 from ..._base.protocol import Tensors
 from ..._modules.operations import Convolution
-from ..._weights.deferred.acting import composed
+from ..._weights.deferred.acting import as_product
 from ..._weights.deferred.readers import Absent
 from ..._weights.deferred.weight import Deferred
-from .by_member import by_row, cut
+from .by_member import by_row, cut_gradient
 from .locators import Locator
 from .members import Choice, member_keys, no_weight
 from .places import Place
@@ -57,14 +57,14 @@ class ByRow(Deferred):
         chain, given, ctx, choice = self.chain, self.given, self.ctx, self.choice
         links = chain.links[self.start :]
         first = next(i for i, link in enumerate(links) if member_keys(chain, link))
-        base, adapters = composed(chain, links[:first], x, given, ctx), links[first:]
+        base, adapters = as_product(chain, links[:first], x, given, ctx), links[first:]
         keys = [key for link in adapters for key in member_keys(chain, link)]
         others = {key: given[key] for link in adapters for key in link.keys.values()}
         stacks = {key: (choice.stacks if key in self.unstacked else given)[key] for key in keys}
 
         def one_row(members: Tensors, input: Tensor, plain: Tensor) -> Tensor:
             known = _Known(base, input, bias, plain)
-            return composed(chain, adapters, known, others | members, ctx)(input, bias)
+            return as_product(chain, adapters, known, others | members, ctx)(input, bias)
 
         inputs = place.split(input, choice.count)
         plain = place.split(base(input, bias), choice.count)
@@ -75,9 +75,11 @@ class ByRow(Deferred):
         # A row without adapters runs a member that is in use, and no gradient leaves it.
         is_adapted = index >= 0
         used = torch.where(is_adapted, index, index.max()).clamp(min=0)
-        members = {key: cut(stack[used], is_adapted) for key, stack in stacks.items()}
+        members = {key: cut_gradient(stack[used], is_adapted) for key, stack in stacks.items()}
         members = {key: value.where(is_adapted.any(), 1) for key, value in members.items()}
-        adapted = _each_row(one_row, x, members, cut(inputs, is_adapted), cut(plain, is_adapted))
+        adapted = _each_row(
+            one_row, x, members, cut_gradient(inputs, is_adapted), cut_gradient(plain, is_adapted)
+        )
         return place.join(torch.where(by_row(is_adapted, plain), adapted, plain))
 
 

@@ -26,7 +26,7 @@ class MixedBatch(Extension):
     def originals(self, tensors: Tensors, written: Collection[str]) -> Tensors:
         """Give each weight that must be built its first member, as a stand-in for all."""
         stacks, has_base = tuple(self.choice.stacks), self.choice.has_base
-        self.adapted = self.plan.fact(find_adapted, stacks, has_base, tuple(written))
+        self.adapted = self.plan.cached(find_adapted, stacks, has_base, tuple(written))
         return tensors | {key: tensors[key][0] for key in self.adapted.built_keys}
 
     def replace_weights(self, weights: Derivation) -> None:

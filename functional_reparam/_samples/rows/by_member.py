@@ -21,7 +21,7 @@ def by_row(flags: Tensor, like: Tensor) -> Tensor:
     return flags.to(like.device).reshape(-1, *[1] * (like.ndim - 1))
 
 
-def cut(x: Tensor, is_kept: Tensor) -> Tensor:
+def cut_gradient(x: Tensor, is_kept: Tensor) -> Tensor:
     """Return `x`, whose other rows pass on no gradient, not even NaN."""
     is_followed = x.requires_grad or private.in_torch_func()
     return torch.where(by_row(is_kept, x), x, x.detach()) if is_followed else x
@@ -86,7 +86,7 @@ class ByMember:
         layer = self.layer()
         held = vars(layer)[private.PARAMETERS]
         before = dict(dict.items(held))
-        x = place.join(inputs if is_own is None else cut(inputs, is_own))
+        x = place.join(inputs if is_own is None else cut_gradient(inputs, is_own))
         try:
             for chain, given, ctx in self.sources:
                 held[chain.name.rpartition(".")[2]] = self._build(chain, given, ctx, member)

@@ -12,7 +12,7 @@ from ..._base import torch_private as private
 from ..._base.draws import Draws
 from ..._base.protocol import Tensors
 from ..._base.tensors import tensors_in
-from ..._call import CallOptions, run
+from ..._call import CallOptions, run_call
 from ..._modules.replica.references import ATOMS
 from ..._weights.plan import Plan
 from .batch import MixedBatch
@@ -36,7 +36,7 @@ def run_by_row(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> _Result:
-    """Do what `run` does, with the adapters of member `rows[i]` for row i."""
+    """Do what `run_call` does, with the adapters of member `rows[i]` for row i."""
     call = _Call(plan, tensors, options, rows, (args, kwargs))
     # A graph may break where the module branches on a value, and then the given places prove
     # nothing. Dynamo cannot resume inside a `try`, so it runs this whole function eagerly then.
@@ -63,14 +63,14 @@ class _Call:
 
     def run(self, locator: Locator) -> _Result:
         batch = MixedBatch(self.plan, Choice(self.plan, self.tensors, self.rows), locator)
-        return run(self.plan, self.tensors, self.options, *self.arguments, batch)
+        return run_call(self.plan, self.tensors, self.options, *self.arguments, batch)
 
 
 def _kind_of_call(
     module: nn.Module, options: CallOptions, rows: Tensor, arguments: object
 ) -> Hashable:
     parts = options.method, options.training, module.training, rows, arguments
-    return private.unseen(signature, parts)
+    return private.run_without_function_modes(signature, parts)
 
 
 def _run_on_given_places(call: _Call) -> _Result:

@@ -16,7 +16,7 @@ from ..._weights.plan import Plan
 
 
 def no_weight(chain: Chain) -> str:
-    """The error for code that needs one weight where each row has its own."""
+    """Return the error for code that needs one weight where each row has its own."""
     return (
         f"With rows, {chain.name!r} has no single weight. But one is needed: a link follows "
         "the adapters, code outside its layer or a From reads it, or it is tied. Leave it "
@@ -50,7 +50,7 @@ def stacked_keys(plan: Plan, tensors: Tensors) -> list[str]:
     """Return the keys that hold a member for each choice of `rows`."""
     return [
         key
-        for key, must in plan.fact(_keys).items()
+        for key, must in plan.cached(_keys).items()
         if isinstance(tensors.get(key), Tensor)
         and (must or tensors[key].ndim == len(plan.shapes[key] or ()) + 1)
     ]
@@ -63,7 +63,7 @@ def check_members(plan: Plan, tensors: Tensors, strict: bool, rows: object) -> T
         raise TypeError(f"rows must be a tensor of integers, not {came}.")
     if rows.ndim != 1 or not len(rows):
         raise ValueError(f"rows needs one entry for each row, but has shape {tuple(rows.shape)}.")
-    for key, must in plan.fact(_keys).items():
+    for key, must in plan.cached(_keys).items():
         if must and key in plan.nested:
             raise ValueError(f"rows cannot choose a member of {key!r}, which has a chain.")
     stacks = {key: tensors[key] for key in stacked_keys(plan, tensors)}
@@ -102,7 +102,7 @@ class Choice:
         self.index, self.count = index, len(index)
         self.chosen: list[int] | None = None
         if private.has_values(index) and not private.batch_levels(index):
-            with private.untransformed():
+            with private.without_modes_or_transforms():
                 self.chosen = private.unwrapped(index).tolist()
         self.has_base = self.chosen is None or -1 in self.chosen
         self.stacks = {key: tensors[key] for key in stacked_keys(plan, tensors)}
@@ -132,11 +132,11 @@ def find_adapted(
 
     An adapter that is no stack differs only if some row goes without adapters.
     """
-    weights, chains = plan.fact(weights_of, written), []
+    weights, chains = plan.cached(weights_of, written), []
     built: dict[int, list[Chain]] = {}
     for chain in plan.chains.values():
         keys = [adapter_keys(chain, link) for link in chain.links]
-        differs = [any([has_base or key in stacks for key in own]) for own in keys]  # noqa: C419
+        differs = [any([has_base or key in stacks for key in own]) for own in keys]
         if True not in differs:
             continue
         chains.append(chain)
@@ -152,7 +152,7 @@ def find_adapted(
     keys_built = [key for own in built.values() for c in own for key in c.reads if key in stacks]
     read = [key for other in plan.ordered.values() for key in other.sources]
     for chain in chains:
-        if chain.name in read or any([key in read and key in stacks for key in chain.declared]):  # noqa: C419
+        if chain.name in read or any([key in read and key in stacks for key in chain.declared]):
             raise ValueError(no_weight(chain))
     owners = [plan.owners[chain.name] for chain in chains]
     layers = [(i, m) for i, m in enumerate(plan.survey.modules) if "forward" not in m.__dict__]

@@ -82,7 +82,7 @@ def _new_memory(survey: Survey) -> Memory:
 
 
 def memory_for(survey: Survey) -> Memory:
-    memory = _LATEST[survey.modules[0]] = survey.fact(_new_memory)
+    memory = _LATEST[survey.modules[0]] = survey.cached(_new_memory)
     return memory
 
 

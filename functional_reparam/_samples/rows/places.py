@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
     def labels(self, like: Tensor, count: int) -> Tensor:
         """Return the labels of a tensor whose `count` rows have this place."""
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             rows = torch.arange(count, dtype=torch.int32, device=like.device) + OWN + REAL
             each = like.shape[self.dim] // count // self.rounds
             rows = rows.repeat_interleave(each).repeat(self.rounds)

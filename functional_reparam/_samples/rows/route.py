@@ -29,7 +29,7 @@ class Route(TorchFunctionMode):
         self.digest = hash(kind)
         self._is_paused = self._has_written_argument = False
         self._origins: dict[int, tuple[weakref.ref[Tensor], int]] = {}
-        with private.without_modes():
+        with private.without_function_modes():
             self._arguments, self._signature = arguments, signature(arguments)
             self._memories = {private.memory_of(tensor) for tensor in tensors_in(arguments)}
         self._name_results(arguments)

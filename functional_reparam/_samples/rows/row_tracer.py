@@ -108,14 +108,14 @@ class RowTracer(Tracer):
                 raise
             raise refusal(self._repeated, _NOT_ADDED) from error
         self._batches.require_one_where_crossed()
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             self._check(output)
         return output
 
     def layer(self, name: str, x: Tensor, leading: int, run: Callable[[Place], Tensor]) -> Tensor:
         """Return what a layer gives for the place of `x`, among so many leading dimensions."""
         note, place = self._note_at_layer(x), None
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             label = reduce(self.read(x), range(leading, x.ndim), MIXED)
             if x.numel() and not label.any():
                 place, guess = self._guess(name, x, leading)
@@ -149,7 +149,7 @@ class RowTracer(Tracer):
         note = self._note_at_layer(x)
         with self.paused():
             output = run()
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             self.write(output, reduce(self.read(x), [-1], MIXED), note)
         return output
 

@@ -22,8 +22,9 @@ def _entrywise(step: Step) -> Tensor:
     labels = [compact(step.label(tensor)) for tensor in step.tensors]
     label = step.merge(*labels)
     # A mask that multiplies says whose each entry is. One that is added may be that of the keys.
-    for each in labels if step.by_token and step.name != "mul" else ():
-        label = label.masked_fill((each == UNKNOWN) & (label < LEFT), UNKNOWN)
+    if step.by_token and step.name != "mul":
+        for each in labels:
+            label = label.masked_fill((each == UNKNOWN) & (label < LEFT), UNKNOWN)
     return label
 
 
@@ -45,7 +46,7 @@ def _move(step: Step) -> Tensor:
 
 
 def _pick(step: Step) -> Tensor:
-    """What is picked keeps its label. From a shared table it takes that of its index."""
+    """Keep the label of what is picked. From a shared table, take the label of the index."""
     source, *indices = step.tensors
     label = step.label(source)
     picked = step.rerun(self=label)
@@ -53,7 +54,8 @@ def _pick(step: Step) -> Tensor:
         dims, by_index = [step.given["dim"]], step.label(indices[0])
     elif step.name == "index_select":
         dims = [step.given["dim"]]
-        by_index = step.label(indices[0]).reshape(-1, *[1] * (~dims[0] % max(source.ndim, 1)))
+        after = (-1 - dims[0]) % max(source.ndim, 1)
+        by_index = step.label(indices[0]).reshape(-1, *[1] * after)
     elif step.name == "index" and all(each.dtype != torch.bool for each in indices):
         dims = [dim for dim, each in enumerate(step.given["indices"]) if each is not None]
         by_index = replace(step).merge(*map(step.label, indices))
@@ -71,7 +73,7 @@ def _pick(step: Step) -> Tensor:
 
 
 def _put(step: Step) -> Tensor:
-    """What is written takes its label along, unless a mask has chosen its place."""
+    """Move the labels with what is written, unless a mask has chosen its place."""
     given, old = step.given, step.label(step.given["self"]).contiguous()
     source = next((given[name] for name in ("src", "source", "values") if name in given), None)
     indices = [each for each in step.tensors[1:] if each is not source]
@@ -110,7 +112,7 @@ def _put(step: Step) -> Tensor:
 
 
 def is_even(label: Tensor, dims: list[int]) -> bool:
-    """Whether no two samples lie along these dimensions."""
+    """Return whether no two samples lie along these dimensions."""
     return not (reduce(label, dims, MIXED) == MIXED).any()
 
 
@@ -126,12 +128,12 @@ def _reduction(step: Step) -> Tensor:
 
 
 def _along(step: Step) -> Tensor:
-    """Each result reads a whole line of the argument, and has no place in it."""
+    """Follow an operator whose results each read a whole line, and have no place in it."""
     return reduce(step.label(step.tensors[0]), _dims(step, -1), UNKNOWN)
 
 
 def _in_place_along(step: Step) -> Tensor:
-    """Each result reads a whole line of the argument, and keeps its own place in it."""
+    """Follow an operator whose results each read a whole line, and keep their place in it."""
     label = step.label(step.tensors[0])
     return torch.maximum(compact(label), reduce(label, _dims(step, -1)))
 
@@ -245,9 +247,9 @@ def _convolution(step: Step) -> Tensor:
 
 
 def _recurrent(step: Step) -> list[Tensor]:
-    """A step's output keeps its token. Samples must not lie along the time."""
+    """Keep each step's token. Samples must not lie along the time."""
     x = step.label(step.tensors[0])
-    time = int(step.name != "mkldnn_rnn_layer" and step.given["batch_first"])
+    time = 1 if step.name != "mkldnn_rnn_layer" and step.given["batch_first"] else 0
     if x.ndim < 3:
         return [_unknown(step)]
     last = reduce(x, [time, 2], POOLED if step.by_token else MIXED)
@@ -277,7 +279,7 @@ def _by_first_dimension(count: int) -> Callable[[Step], list[Tensor]]:
 
 
 def _nonzero(step: Step) -> Tensor:
-    """Places in a tensor belong to no sample, even if only one has any."""
+    """Label places in a tensor as belonging to no sample, even if only one sample has any."""
     return _unknown(step).clamp(max=MIXED if step.by_token else UNKNOWN)
 
 
@@ -334,7 +336,7 @@ _SPATIAL = ("pool1d", "pool2d", "pool3d", "upsample_", "reflection_pad", "replic
 
 
 def _patches(step: Step) -> Tensor:
-    """`unfold` and `fold`, which keep the batch if there is one."""
+    """Follow `unfold` and `fold`, which keep the batch if there is one."""
     label, result = step.label(step.tensors[0]), step.results[0]
     if max(label.ndim, result.ndim) < 4:
         return _unknown(step)

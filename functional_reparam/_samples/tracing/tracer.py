@@ -36,14 +36,14 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
 
     def read(self, tensor: Tensor) -> Tensor:
         """Return the labels of a tensor that the module holds, also under `torch.func`."""
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             label = self._label(private.values_by_member(tensor))
             members = list(range(label.ndim - tensor.ndim))
             return reduce(label, members).squeeze(members)
 
     def write(self, tensor: Tensor, label: Tensor, note: Any = None) -> None:
         """Set the labels of such a tensor."""
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             self._set(private.values_by_member(tensor), label, note)
 
     @contextlib.contextmanager
@@ -77,7 +77,7 @@ class Tracer(private.DispatchMode):  # type: ignore[misc]
             if result is not NotImplemented:
                 return result
         result = func(*args, **kwargs)
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             if not is_reached and _may_vary(func):
                 for tensor in tensors_in(result):
                     if tensor.ndim:

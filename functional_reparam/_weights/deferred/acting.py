@@ -22,7 +22,7 @@ def acting_links(chain: Chain, slot: Slot, modules: Sequence[nn.Module]) -> int:
     embedding, under a linear layer's layout.
     """
     sites = list(slot.sites.values())
-    ties = all([link.traits.ties for link in chain.links])  # noqa: C419
+    ties = all([link.traits.ties for link in chain.links])
     if not ties and sites.count(sites[0]) < len(sites):
         return 0
     return min([_count(chain, modules[site[0]], site[1:], ties) for site in sites])
@@ -50,10 +50,10 @@ def count_on_input(chain: Chain) -> int:
     return count
 
 
-def composed(
+def as_product(
     chain: Chain, links: Sequence[Link], x: Product, given: Mapping[str, Tensor], ctx: Context
 ) -> Product:
-    """The weight that these links make of `x`, as a product."""
+    """Return the weight that these links make of `x`, as a product."""
     for link in links:
         x = _Acted(chain, link, x, link.own(given), ctx)
     return x

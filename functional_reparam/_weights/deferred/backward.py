@@ -66,7 +66,7 @@ def recomputed_in_backward(
 
 
 def _memory_of(value: Any) -> Tensor:
-    """The base of a tensor, or of the part of a deferred weight that is built."""
+    """Return the base of a tensor, or of the part of a deferred weight that is built."""
     tensor = value if isinstance(value, Tensor) else value.x
     tensor = tensor[0] if isinstance(tensor, tuple) else tensor
     base = view_base(tensor)
@@ -74,7 +74,10 @@ def _memory_of(value: Any) -> Tensor:
 
 
 def _unchanged(tensor: Tensor, expected: int, name: str) -> Tensor:
-    """Autograd leaves this check to whoever packs its tensors."""
+    """Return a tensor, or raise if it was written.
+
+    Autograd leaves this to whoever packs tensors.
+    """
     if version(tensor) != expected:
         raise RuntimeError(
             f"{name} is needed for the gradient, but has been modified by an inplace operation "
@@ -97,7 +100,7 @@ class _Recipe:
         return lambda: self.result(index)
 
     def result(self, index: int) -> Tensor:
-        """What the derivation saves at this place in its order, or at -1 what it gives."""
+        """Return what the derivation saves at this place in its order, or at -1 what it gives."""
         if not self.results:
             for source in self.sources:
                 _unchanged(*source)

@@ -48,7 +48,7 @@ class WriteCheck:
 
     def __init__(self, name: str, weight: Tensor, by_value: bool = False) -> None:
         self.name = name
-        with private.unobserved():
+        with private.without_dispatch_modes():
             self._watch = weight.detach() if by_value else private.version_watch(weight)
             self._copy = weight.detach().clone() if by_value else None
         self._version = private.version(self._watch)
@@ -59,7 +59,7 @@ class WriteCheck:
         return private.version(self._watch) != self._version
 
 
-def temporary(weight: Tensor) -> Tensor:
+def as_temporary(weight: Tensor) -> Tensor:
     """Return the weight as a `Temporary`, unless it has a subclass of its own."""
     is_plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.layout == torch.strided
     return weight.as_subclass(Temporary) if is_plain and not private.is_jit_tracing() else weight
@@ -70,7 +70,10 @@ def dtype_of(chain: Chain, given: Tensors) -> torch.dtype | None:
     known, key = _DTYPES.setdefault(chain, {}), tuple([t.dtype for t in given.values()])
     if key not in known:
         known[key] = None
-        with suppress(Exception), private.untransformed():  # Building it raises what is real.
+        with (
+            suppress(Exception),
+            private.without_modes_or_transforms(),
+        ):  # Building it raises what is real.
             hollow = {name: torch.empty_like(t, device="meta") for name, t in given.items()}
             known[key] = chain.build(hollow, chain.context(), 1)[0].dtype
     return known[key]

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,9 +13,11 @@ from ..._base.product import Operation, Product
 from ..._base.protocol import Context, Tensors
 from ..._base.torch_kernels import LazyTensor
 from ..chain import Chain
-from .acting import composed
+from .acting import as_product
 from .backward import PLAIN, autograd_scope, recomputed_in_backward
-from .readers import Absent, ReadLate, WriteCheck, dtype_of, temporary
+from .readers import Absent, ReadLate, WriteCheck, as_temporary, dtype_of
+
+_Result = TypeVar("_Result")
 
 
 class Deferred:
@@ -59,7 +61,9 @@ class Deferred:
             self._may_hold, self._has_acted = False, True
             if self.ctx.generator is not None:
                 starts: list[Draws] = self.ctx.once(("draws", self.chain.name), list)
-                return replaying(self.ctx.generator, starts, self._act, operation, input, bias)  # type: ignore[no-any-return]
+                return replay_in_backward(
+                    self.ctx.generator, starts, self._act, operation, input, bias
+                )
         return self._act(operation, input, bias)
 
     def _act(self, operation: Operation, input: Tensor, bias: Tensor | None) -> Tensor:
@@ -68,7 +72,7 @@ class Deferred:
 
     def product(self, x: Product) -> Callable[[Tensor, Tensor | None], Tensor]:
         """Return what the layer does when the links that have not run are given `x`."""
-        return composed(self.chain, self.chain.links[self.start :], x, self.given, self.ctx)
+        return as_product(self.chain, self.chain.links[self.start :], x, self.given, self.ctx)
 
     def _derive(self, stop: int | None) -> Tensor:
         chain, read, ctx = self.chain, self.inputs()[0], self.ctx
@@ -79,7 +83,9 @@ class Deferred:
         if self.x is None:
             return self._derive(None)
         x = Product(Operation(self.chain.layout), self.x)
-        return composed(self.chain, self.chain.links[self.start :], x, self.given, self.ctx).build()
+        return as_product(
+            self.chain, self.chain.links[self.start :], x, self.given, self.ctx
+        ).build()
 
     def read(self) -> Any:
         """Return the weight for code that reads it, or an `Absent`."""
@@ -98,7 +104,7 @@ class Deferred:
         return self._build_for_reader()
 
     def _build_for_reader(self) -> Tensor:
-        weight = temporary(self.build())
+        weight = as_temporary(self.build())
         self._check = WriteCheck(self.chain.name, weight)
         if private.in_torch_func() or private.in_backward() or autograd_scope() != PLAIN:
             self._may_hold = self._may_hold and not weight.requires_grad
@@ -111,12 +117,17 @@ class Deferred:
 
     def absent(self, reason: str) -> Absent:
         """Return a stand-in that has this weight's shape and dtype, and refuses all else."""
-        tensors = [self.x] * isinstance(self.x, Tensor) + [self.given[k] for k in self.chain.reads]
+        tensors = [self.given[key] for key in self.chain.reads]
+        if isinstance(self.x, Tensor):
+            tensors.insert(0, self.x)
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), tensors[0])
         return Absent(self.chain.shape, like, reason)
 
     def _reuse(self) -> Tensor | None:
-        """The weight that a reader holds. It is then kept, so that every later use agrees."""
+        """Return the weight that a reader holds.
+
+        It is then kept, so that every later use agrees.
+        """
         held = None if self._held is None else self._held()
         self._held = None if held is None else lambda: held
         self.refuse_lost_write()
@@ -154,9 +165,9 @@ def run_layer(
     return operation.finish(operation(input, weight, bias), input)  # type: ignore[no-any-return]
 
 
-def replaying(
-    generator: torch.Generator, starts: list[Draws], function: Callable[..., Any], *args: Any
-) -> Any:
+def replay_in_backward(
+    generator: torch.Generator, starts: list[Draws], function: Callable[..., _Result], *args: Any
+) -> _Result:
     """Run `function`, and in backward repeat its draw from a generator that no checkpoint rewinds.
 
     `starts` gains the generator's state before each first run that draws.
@@ -177,7 +188,7 @@ def replaying(
 
 
 def _drawn_again(count: int) -> str:
-    times = f", and the call drew from the explicit generator {count} times" * bool(count)
+    times = f", and the call drew from the explicit generator {count} times" if count else ""
     return (
         "Activation checkpointing is recomputing a random weight, but it does not rewind an "
         f"explicit generator{times}. The gradient would belong to other random numbers. Pass "

@@ -54,7 +54,7 @@ def as_transform(
 
 
 def adapt(source: Any, blame: str) -> Transform:
-    """The transform for one link. `blame` starts the sentence of an error."""
+    """Return the transform for one link. `blame` starts the sentence of an error."""
     if isinstance(source, Transform):
         return source
     if isinstance(source, type):

@@ -152,7 +152,7 @@ class _Inversion:
 
 
 def _unwrapped(source: Any) -> Any:
-    """Without the wrappers that only say which dimensions form an event."""
+    """Strip the wrappers that only say which dimensions form an event."""
     if type(source) is constraints.independent:
         return _unwrapped(source.base_constraint)
     if type(source) is distributions.IndependentTransform:
@@ -174,7 +174,9 @@ def _by_parts(source: Any, x: Tensor, function: Callable[[Any, Tensor], Tensor])
 
 
 def _prepared(transform: Any, x: Tensor) -> Any:
-    """The same map with constants like `x`, and no cache: that would miss an optimizer's step."""
+    """Return the same map with constants like `x`, and no cache: that would miss an optimizer's
+    step.
+    """
     if type(transform) is distributions.AffineTransform:
         loc, scale = projections.like(transform.loc, x), projections.like(transform.scale, x)
         return distributions.AffineTransform(loc, scale)
@@ -192,7 +194,7 @@ def _prepared(transform: Any, x: Tensor) -> Any:
 
 
 def _same(one: Any, other: Any) -> bool:
-    """Equality by value, which torch's constraints and some of its transforms lack."""
+    """Compare by value, which torch's constraints and some of its transforms do not."""
     if isinstance(one, Tensor) or isinstance(other, Tensor):
         return type(one) is type(other) and one.tolist() == other.tolist()
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
@@ -207,7 +209,7 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _packed(source: Any) -> Any:
-    """Torch pickles an inverse without what it inverts, so a tuple stands for one."""
+    """Put a tuple in place of each inverse, which torch would pickle without what it inverts."""
     if type(source) is _INVERSE:
         return (_packed(source.inv),)
     is_composed = type(source) is distributions.ComposeTransform

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
-from ..._base.tensors import or_one, slack
+from ..._base.tensors import or_one, rounding_share
 from ..._base.torch_private import any_in_batch, has_values
 
 # How far inside a projection lands, as a share of the values' size. On the boundary itself the
@@ -22,7 +22,7 @@ _DEFINITE = (type(constraints.positive_definite), type(constraints.positive_semi
 
 
 def like(value: Any, x: Tensor) -> Any:
-    """A constant that may be a tensor, with the dtype and device of `x`."""
+    """Return a constant that may be a tensor, with the dtype and device of `x`."""
     return value.to(x) if isinstance(value, Tensor) else value
 
 
@@ -40,7 +40,7 @@ def clamped(constraint: Any, y: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def projected(constraint: Any, y: Tensor, dtype: torch.dtype) -> Tensor:
-    """`y` where it is in the set up to rounding, and elsewhere a point just inside."""
+    """Return `y` where it is in the set up to rounding, and elsewhere a point just inside."""
     if isinstance(constraint, _BOUNDED):
         return _into_bounds(constraint, y, dtype)
     if isinstance(constraint, _SIMPLEX):
@@ -52,7 +52,7 @@ def projected(constraint: Any, y: Tensor, dtype: torch.dtype) -> Tensor:
     if isinstance(constraint, _DEFINITE):
         values, vectors = torch.linalg.eigh((y + y.mT) / 2)
         size = values.abs().amax(-1, keepdim=True)
-        outside = values < -size * slack(dtype)
+        outside = values < -size * rounding_share(dtype)
         if constraint is constraints.positive_definite:
             outside |= size == 0
         raised = torch.where(outside, _MARGIN * or_one(size) - values, 0)
@@ -83,7 +83,7 @@ def off_boundary(constraint: Any, y: Tensor, dtype: torch.dtype, size: float = 0
 
 
 def _bounds(constraint: Any, y: Tensor) -> tuple[Any, Any]:
-    """Each is a number, a tensor or None."""
+    """Return the lower and the upper bound. Each is a number, a tensor or None."""
     if not isinstance(constraint, _BOUNDED):
         return None, None
     lower = getattr(constraint, "lower_bound", None)
@@ -116,7 +116,7 @@ def _into_simplex(y: Tensor, dtype: torch.dtype) -> Tensor:
     amount = ((y.sort(descending=True).values.cumsum(-1) - 1) / counts).amax(-1, keepdim=True)
     inside = (y - amount).clamp(min=0) * (1 - _MARGIN) + _MARGIN / y.shape[-1]
     total = y.sum(-1, keepdim=True)
-    is_member = (y >= 0).all(-1, keepdim=True) & ((total - 1).abs() <= slack(dtype))
+    is_member = (y >= 0).all(-1, keepdim=True) & ((total - 1).abs() <= rounding_share(dtype))
     return torch.where(is_member, y / total, inside)
 
 
@@ -125,5 +125,5 @@ def _size(y: Tensor) -> Tensor:
 
 
 def _tiny(dtype: torch.dtype) -> float:
-    """The least gap to keep from zero. float16 needs its subnormal numbers."""
+    """Return the least gap to keep from zero. float16 needs its subnormal numbers."""
     return 2**-24 if dtype == torch.float16 else torch.finfo(dtype).tiny

@@ -26,7 +26,7 @@ def tie_parameters(links: dict[str, list[Transform]], stored: Container[str]) ->
                     uses.setdefault(id(slot.tensor), []).append((name, position, field, link))
     for found in uses.values():
         keys = [key_of(name, link, field) for name, _, field, link in found]
-        if all([use[3].module is found[0][3].module for use in found]):  # noqa: C419
+        if all([use[3].module is found[0][3].module for use in found]):
             continue
         for (name, position, field, _), key in zip(found, keys, strict=True):
             if key == keys[0] or key not in stored:

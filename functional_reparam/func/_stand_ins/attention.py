@@ -14,7 +14,7 @@ from ..._base.tensors import tensors_in
 
 
 def _fused_kernel_serves(*tensors: Tensor | None) -> bool:
-    """The fused kernels have one reverse derivative, no forward one and on CPU no batching."""
+    """Return whether the fused kernels will do. They have one reverse derivative and no other."""
     is_reverse = private.torch_func_stack() in ([], ["Grad"]) and not private.in_forward_mode()
     return is_reverse and private.at_most_first_order(tensors_in(tensors))
 

@@ -67,7 +67,10 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Tensor:
-    """torch's has no batching rule, no forward mode and no second derivative."""
+    """Reduce bags with plain operators.
+
+    torch's kernel has no rule for vmap and only one derivative.
+    """
     if max_norm is not None:
         _limit_norms(input, weight, max_norm, norm_type)
     shares = per_sample_weights
@@ -81,7 +84,7 @@ def _embedding_bag(
     if offsets is None:
         count, bags = len(input), places // input.shape[1]
     else:
-        count = len(offsets) - include_last_offset
+        count = len(offsets) - 1 if include_last_offset else len(offsets)
         bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
     if padding_idx is not None:
         bags = torch.where(tokens == padding_idx % len(weight), count, bags)

@@ -12,7 +12,7 @@ from ..._base import torch_private as private
 
 
 def _hardsigmoid(input: Tensor) -> Tensor:
-    """torch's has no second derivative, and nor has its `glu` in forward mode."""
+    """Compute it with a second derivative, which torch's kernel lacks."""
     return functional.hardtanh(input / 6 + 0.5, 0, 1)
 
 
@@ -47,7 +47,7 @@ def _dropout(fused: Callable[..., Tensor], input: Tensor, **kwargs: Any) -> Tens
 
 
 def _requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
-    """torch.func refuses this call, with which a module prepares for a later backward pass."""
+    """Set `requires_grad` also under torch.func, which refuses that."""
     if not (requires_grad and private.refuses_requires_grad()):
         return tensor.requires_grad_(requires_grad)
     if private.unwrapped(tensor) is tensor:
@@ -57,7 +57,7 @@ def _requires_grad(tensor: Tensor, requires_grad: bool = True) -> Tensor:
 
 
 def _data(tensor: Tensor) -> Tensor:
-    """Under nested transforms, `.data` is a constant to the innermost alone."""
+    """Return `.data` as a constant to all running transforms, and not just to the innermost."""
     return tensor.data.detach() if private.in_torch_func() else tensor.data
 
 

@@ -76,7 +76,7 @@ def _with_reduction(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) 
 
 
 def _autocast(x: Tensor) -> Tensor:
-    """Autocast computes losses in single precision."""
+    """Cast to single precision under autocast, as torch does for losses."""
     return widen(x) if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
 
 
@@ -100,7 +100,7 @@ def _ctc(
     torch.arange(len(scores) + 1, device=device).gather(0, steps.long())
     places = torch.arange(targets.shape[-1], device=device)
     if targets.ndim == 1:  # All sequences in a row.
-        with private.untransformed():
+        with private.without_modes_or_transforms():
             longest = int(private.unwrapped(sizes).max())
         places = (sizes.cumsum(0) - sizes)[:, None] + places[:longest]
         targets = targets[places.clamp(max=len(targets) - 1)]
@@ -119,7 +119,7 @@ def _ctc(
 
 
 def _alignments(scores: Tensor, labels: Tensor, steps: Tensor, sizes: Tensor, blank: int) -> Tensor:
-    """The log probability of each row of `labels`, by the forward recursion of CTC."""
+    """Return the log probability of each row of `labels`, by the forward recursion of CTC."""
 
     def shifted(x: Tensor, count: int, value: float) -> Tensor:
         return functional.pad(x, (count, 0), value=value)[:, :-count]

@@ -48,7 +48,7 @@ def _layer_norm(
 def _by_channel(
     fused: Callable[..., Tensor], over_batch: bool, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """Batch or instance norm, in the spelling of `torch` or of `torch.nn.functional`."""
+    """Run batch or instance norm, in the spelling of `torch` or of `torch.nn.functional`."""
     names = ["input", "weight", "bias", "running_mean", "running_var"]
     if fused in (functional.batch_norm, functional.instance_norm):
         names = ["input", "running_mean", "running_var", "weight", "bias"]
@@ -59,8 +59,8 @@ def _by_channel(
     x = given["input"]
     if not given.get(flag, not over_batch):
         return fused(*args, **kwargs)
-    dims = [0] * over_batch + list(range(2, x.ndim))
-    if given.get("running_mean") is not None or all([x.shape[dim] == 1 for dim in dims]):  # noqa: C419
+    dims = [0, *range(2, x.ndim)] if over_batch else list(range(2, x.ndim))
+    if given.get("running_mean") is not None or all([x.shape[dim] == 1 for dim in dims]):
         # torch updates the statistics, or refuses a single value.
         fused(**given | {"input": x.detach(), "weight": None, "bias": None})
     weight, bias = (given.get(name) for name in ("weight", "bias"))
@@ -76,7 +76,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
 
 
 def _with_ordered_gradient(output: Tensor, fused: Callable[..., Tensor]) -> Tensor:
-    """On a CPU, batch norm of one image misreads a gradient whose dimensions are permuted.
+    """Avoid a fault of batch norm on a CPU, which misreads the permuted gradient of one image.
 
     Instance norm runs that kernel for any number of images. The way back through a flat view puts
     the gradient in order.

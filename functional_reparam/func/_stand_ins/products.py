@@ -36,7 +36,7 @@ def _grouped_mm(
 
 
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
-    """torch's has no second derivative either, and its backward is wrong under `vmap`."""
+    """Compute distances. torch's kernel has no second derivative, and errs under `vmap`."""
     is_reverse = private.torch_func_stack() in ([], ["Grad"]) and not private.in_forward_mode()
     if is_reverse and private.at_most_first_order((x1, x2)):
         return torch.cdist(x1, x2, p, *args, **kwargs)

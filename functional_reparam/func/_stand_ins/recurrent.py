@@ -69,7 +69,7 @@ def _sweep(
     has_biases: bool,
     backwards: bool,
 ) -> tuple[Tensor, _State]:
-    """One direction of one layer. Step t has `sizes[t]` rows, those of the longest sequences."""
+    """Run one direction of one layer. Step t has the `sizes[t]` rows of the longest sequences."""
     b_ih, b_hh = weights[2:4] if has_biases else (None, None)
     projection = weights[-1] if len(weights) % 2 else None
     steps = functional.linear(rows, weights[0], b_ih).split(sizes)
@@ -166,7 +166,7 @@ def _pad(
 
 
 def with_plain_sizes(value: Any) -> Any:
-    """Packing under `vmap` batches the batch sizes too, and torch's layers cannot read those."""
+    """Unbatch the sizes of a sequence that was packed under `vmap`, for its layers."""
     if not isinstance(value, PackedSequence):
         return value
     return value._replace(batch_sizes=torch.tensor(_sizes(value.batch_sizes), device="cpu"))

@@ -46,7 +46,7 @@ def require_loadable(folder: Path, model: Any, grids: list[Packed], names: list[
             stacklevel=3,
         )
         return
-    ways_out = ["Give all weights one and the same Quantize."] * (len(grids) > 1)
+    ways_out = ["Give all weights one and the same Quantize."] if len(grids) > 1 else []
     if any(32 % grid.bits for grid in grids):
         ways_out.append("3, 5, 6 and 7 bits need compressed-tensors 0.18 or later.")
     ways_out.append("fr.save keeps any model small, and fr.materialize gives an ordinary one.")

@@ -142,7 +142,10 @@ class Config:
         return _REWRITING.fullmatch(self.start) is not None
 
     def is_feedforward(self, path: str) -> bool:
-        """Whether IA3 scales this layer's inputs. Unlike other names, these may end mid-word."""
+        """Return whether IA3 scales this layer's inputs.
+
+        Unlike other names, these may end mid-word.
+        """
         names = self.feedforward_modules or []
         return selects(names, path) if isinstance(names, str) else path.endswith(tuple(names))
 
@@ -153,17 +156,17 @@ class Config:
         return look_up(self.alpha_pattern, path, self.lora_alpha)
 
     def saves(self, path: str) -> bool:
-        """Whether peft replaces the module at `path` with a trained copy."""
+        """Return whether peft replaces the module at `path` with a trained copy."""
         heads = HEADS_OF_TASK.get(self.task_type, ())
         return selects([*(self.modules_to_save or ()), *heads], path)
 
     def saves_around(self, path: str) -> bool:
-        """Whether it does so with that module or one that contains it."""
+        """Return whether it does so with that module or one that contains it."""
         parts = path.split(".")
         return any(self.saves(".".join(parts[: end + 1])) for end in range(len(parts)))
 
     def targets(self, path: str) -> bool | None:
-        """Whether peft adapts the module at `path`, or None if that depends on the model."""
+        """Return whether peft adapts the module at `path`, or None if that depends on the model."""
         if selects(self.exclude_modules or [], path) or self.saves_around(path):
             return False
         names = self.target_modules
@@ -191,14 +194,14 @@ def _listed(value: Any) -> list[Any]:
 
 
 def selects(names: str | list[str], path: str) -> bool:
-    """peft's rule: a string is a regular expression, and a list holds endings of paths."""
+    """Match as peft does: a string is a regular expression, and a list holds endings of paths."""
     if isinstance(names, str):
         return re.fullmatch(names, path) is not None
     return any(f".{path}".endswith(f".{name}") for name in names)
 
 
 def look_up(table: Mapping[str, float] | None, path: str, default: float) -> float:
-    """peft's rule: the first key that, as a regular expression, is an ending of the path."""
+    """Find, as peft does, the first key that as a regular expression is an ending of the path."""
     table = table or {}
     found = (value for key, value in table.items() if re.fullmatch(rf"(?:.*\.)?(?:{key})", path))
     return next(found, table.get(path, default))

@@ -18,7 +18,7 @@ _PEFT_VERSION = "0.22.0"
 def describe(
     adapters: dict[str, Any], bare: dict[str, Any], layers: dict[str, nn.Module]
 ) -> Config:
-    """`adapters` are by the path of their layer, and `bare` by the name of their tensor."""
+    """Describe `adapters`, which are by their layer's path, and `bare`, by their tensor's name."""
     every, paths = adapters | bare, list(layers)
     first = next(iter(every.values()))
     config = Config(target_modules=_selection(list(adapters), paths), peft_version=_PEFT_VERSION)
@@ -92,7 +92,7 @@ def _usual_and_exceptions(values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 
 def _selection(wanted: list[str], paths: list[str]) -> str | list[str]:
-    """The plainest `target_modules` that selects these modules and no other."""
+    """Return the plainest `target_modules` that selects these modules and no other."""
     for names in (sorted({path.rpartition(".")[2] for path in wanted}), sorted(wanted)):
         if {path for path in paths if selects(names, path)} == set(wanted):
             return names

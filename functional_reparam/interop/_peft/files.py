@@ -27,7 +27,7 @@ def as_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 def read_options(folder: Path) -> Any:
-    """The JSON of the config, in any of the encodings that JSON allows."""
+    """Return the JSON of the config, in any of the encodings that JSON allows."""
     file = folder / CONFIG
     if not file.is_file():
         inside = sorted(path.parent for path in folder.glob(f"*/{CONFIG}"))
@@ -51,7 +51,10 @@ def weights_file(folder: Path) -> Path:
 
 
 def read_tensors(file: Path) -> Tensors:
-    """The adapter's tensors, without the prefix of peft's wrapper. No code in a pickle runs."""
+    """Return the adapter's tensors, without the prefix of peft's wrapper.
+
+    No code in a pickle runs.
+    """
     from safetensors.torch import load_file
 
     try:
@@ -96,7 +99,7 @@ def write(folder: Path, options: dict[str, Any], tensors: Tensors) -> None:
 
 
 def _swap_in(stage: Path, folder: Path) -> None:
-    """At no moment do new tensors lie beside another adapter's config, which might load."""
+    """Swap the files so that new tensors never lie beside another adapter's config."""
     config, old = folder / CONFIG, stage / f"old_{CONFIG}"
     try:
         if config.is_file() and config.read_bytes() != (stage / CONFIG).read_bytes():

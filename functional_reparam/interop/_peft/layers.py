@@ -16,18 +16,18 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def layers_of(survey: Survey) -> dict[str, nn.Module]:
-    """Every module under each of its paths."""
+    """Return every module under each of its paths."""
     return dict(survey.modules[0].named_modules(remove_duplicate=False))
 
 
 def stock_class(layer: nn.Module) -> type | None:
-    """The class that peft takes a layer for, if it can adapt it."""
+    """Return the class that peft takes a layer for, if it can adapt it."""
     kinds = (nn.Linear, nn.Embedding, nn.MultiheadAttention, *_CONVOLUTIONS)
     return next((cls for cls in type(layer).__mro__ if cls in kinds or is_conv1d(cls)), None)
 
 
 def adapted_weights(path: str, layer: nn.Module) -> dict[str, str]:
-    """The tensors that peft adapts in a layer, each with the start of its keys in the file."""
+    """Return the tensors that peft adapts in a layer, each with its keys' start in the file."""
     if isinstance(layer, nn.MultiheadAttention):
         return {
             f"{path}.in_proj_weight": path,
@@ -37,7 +37,7 @@ def adapted_weights(path: str, layer: nn.Module) -> dict[str, str]:
 
 
 def file_key(stem: str, layer: nn.Module, field: str) -> str:
-    """Where the file keeps a field of our transforms."""
+    """Return where the file keeps a field of our transforms."""
     if field == "magnitude":
         return f"{stem}.lora_magnitude_vector"
     if not field.startswith("lora"):
@@ -48,7 +48,7 @@ def file_key(stem: str, layer: nn.Module, field: str) -> str:
 
 
 def file_shape(layer: nn.Module, field: str, ours: Sequence[int], link: object) -> tuple[int, ...]:
-    """peft keeps a convolution's factors as two kernels, and we keep them as matrices."""
+    """Return a factor's shape in the file, where a convolution's factors are two kernels."""
     if field == "ia3_l" and not isinstance(layer, _CONVOLUTIONS):
         return (1, *ours) if getattr(link, "dim", None) == "in" else (*ours, 1)
     if not isinstance(layer, _CONVOLUTIONS):
@@ -60,7 +60,7 @@ def file_shape(layer: nn.Module, field: str, ours: Sequence[int], link: object) 
 
 
 def wrapped_name(name: str, stems: Collection[str]) -> str:
-    """A tensor's name once peft has moved each adapted layer into a `base_layer`."""
+    """Return a tensor's name once peft has moved each adapted layer into a `base_layer`."""
     wrapped, *rest = name.split(".")
     for part in rest:
         wrapped += f".base_layer.{part}" if wrapped in stems else f".{part}"
@@ -111,7 +111,9 @@ def check_target(
 
 @functools.lru_cache(maxsize=256)
 def reads_weight(parent: type, child: str) -> bool:
-    """Whether the source of a method, other than a constructor, uses a child's weight values."""
+    """Return whether the source of a method, other than a constructor, uses a child's weight
+    values.
+    """
     use = rf"(?<!isinstance\()self\.{re.escape(child)}\.weight\b(?!\.(dtype|device|shape|size))"
     for cls in parent.__mro__:
         for name, method in vars(cls).items():
@@ -123,7 +125,10 @@ def reads_weight(parent: type, child: str) -> bool:
 
 
 def is_transposed(targets: Sequence[nn.Module], fan_in_fan_out: bool = False) -> bool:
-    """Whether peft sets `fan_in_fan_out`. It corrects that for each layer except attention."""
+    """Return whether peft sets `fan_in_fan_out`.
+
+    It corrects that for each layer except attention.
+    """
     transposed = fan_in_fan_out or any(is_conv1d(stock_class(t) or type(t)) for t in targets)
     if transposed and any(isinstance(target, nn.MultiheadAttention) for target in targets):
         raise ValueError(

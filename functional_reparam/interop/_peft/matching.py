@@ -81,7 +81,9 @@ class Reader:
         return found
 
     def _saved_ties(self) -> set[str]:
-        """peft follows `ensure_weight_tying` for some names only. Then it saves every layer."""
+        """Follow `ensure_weight_tying` as peft does: for some names only, and then it saves every
+        layer.
+        """
         found = set()
         for slot in self.survey.slots.values() if self.config.ensure_weight_tying else ():
             paths = {name: name.rpartition(".")[0] for name in slot.sites}
@@ -93,7 +95,7 @@ class Reader:
         return found
 
     def _drop_tied_heads(self) -> set[str]:
-        """With `ensure_weight_tying`, a head's factors are its embedding's, as under our tie."""
+        """Drop a tied head's factors, which under `ensure_weight_tying` are its embedding's."""
         tied = set()
         for slot in self.survey.slots.values() if self.config.ensure_weight_tying else ():
             paths = [name.rpartition(".")[0] for name in slot.sites]
@@ -249,7 +251,7 @@ class Reader:
         return self.config.rewrites_base and not is_table
 
     def rewritten(self, plan: Plan) -> Tensors:
-        """The base weights that peft changes as it loads."""
+        """Return the base weights that peft changes as it loads."""
         config, found = self.config, {}
         for name, chain in plan.chains.items():
             path, link = plan.given[name].rpartition(".")[0], chain.links[0].transform
@@ -293,7 +295,7 @@ class Reader:
         return {self.survey.aliases[name].name: tensor for name, tensor in given.items()}
 
     def trains(self, name: str, is_adapter: bool) -> bool:
-        """Whether peft trains the original under this key."""
+        """Return whether peft trains the original under this key."""
         if is_adapter:
             is_frozen = self.config.start == "mica" and name.endswith("_lora_B")
             return not (is_frozen or name in ("vera_A", "vera_B"))

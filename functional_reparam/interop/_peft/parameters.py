@@ -20,7 +20,10 @@ def layout_in_peft(layer: nn.Module, name: str, ndim: int) -> Layout:
 
 
 def stems_of(names: Iterable[str]) -> dict[str, str]:
-    """Where each tensor's keys start. peft wraps a module once for each, the first innermost."""
+    """Return where each tensor's keys start.
+
+    peft wraps a module once for each, the first innermost.
+    """
     stems: dict[str, str] = {}
     for name in reversed(list(names)):
         path = name.rpartition(".")[0]
@@ -29,7 +32,7 @@ def stems_of(names: Iterable[str]) -> dict[str, str]:
 
 
 def to_file(field: str, ours: Tensor) -> Tensor:
-    """The file has the factors of all experts in one matrix."""
+    """Join the factors of all experts into one matrix, as the file has them."""
     if ours.ndim == 2:
         return ours
     return ours.flatten(0, 1) if field == "lora_A" else ours.permute(1, 2, 0).flatten(1)

@@ -16,12 +16,12 @@ _TOKENS = ".token_adapter.trainable_tokens_delta"
 
 
 def file_key(name: str, link: Transform) -> str:
-    """Where the file keeps the one tensor of such a link."""
+    """Return where the file keeps the one tensor of such a link."""
     return name.rpartition(".")[0] + (".lora_B.bias" if isinstance(link, Shift) else _TOKENS)
 
 
 def shifts(survey: Survey, adapters: dict[str, Any]) -> dict[str, Transform]:
-    """What `lora_bias` does to the biases beside these adapted weights."""
+    """Return what `lora_bias` does to the biases beside these adapted weights."""
     found: dict[str, Transform] = {}
     for name, link in adapters.items():
         bias = f"{name.removesuffix('weight')}bias"
@@ -36,7 +36,10 @@ def shifts(survey: Survey, adapters: dict[str, Any]) -> dict[str, Transform]:
 
 
 def tokens(survey: Survey, config: Config, left: Tensors) -> dict[str, Transform]:
-    """What `trainable_token_indices` does. The copies under a tie's other names leave `left`."""
+    """Return what `trainable_token_indices` does.
+
+    The copies under a tie's other names leave `left`.
+    """
     wanted, layers = config.trainable_token_indices, layers_of(survey)
     embedding = _input_embedding(layers)
     table = wanted if isinstance(wanted, dict) else {embedding or "embed_tokens": wanted}
@@ -66,7 +69,7 @@ def _input_embedding(layers: dict[str, nn.Module]) -> str | None:
 def described(
     survey: Survey, config: Config, adapters: dict[str, Any], patches: dict[str, Any]
 ) -> Config:
-    """The config from which peft makes these patches. Raise if there is none."""
+    """Return the config from which peft makes these patches. Raise if there is none."""
     indices = {
         name.removesuffix(".weight"): list(link.indices)
         for name, link in patches.items()

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..._base.protocol import Tensors, Transform
-from ..._base.tensors import fresh
+from ..._base.tensors import detached_copy
 from ..._modules.survey import Survey
 from ..._originals.init import init
 from ..._weights.plan import Plan
@@ -58,9 +58,9 @@ def from_peft(
     _, buffers = init(module, transforms, trainable=(), copy=copy, generator=torch.Generator())
     adapters = reader.adapters(plan, buffers)
     for key, tensor in (adapters | reader.rewritten(plan) | reader.replacements()).items():
-        buffers[key] = fresh(tensor.to(buffers[key]))
+        buffers[key] = detached_copy(tensor.to(buffers[key]))
     trained = [key for key in buffers if reader.trains(key, key in adapters)]
-    params = {key: fresh(buffers.pop(key)).requires_grad_() for key in trained}
+    params = {key: detached_copy(buffers.pop(key)).requires_grad_() for key in trained}
     for note in dict.fromkeys(notes + reader.notes):
         warnings.warn(note, stacklevel=2)
     return (params, buffers), transforms

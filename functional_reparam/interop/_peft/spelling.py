@@ -23,7 +23,7 @@ _FUSED = {
 
 
 def respelled(tensors: Tensors, layers: dict[str, nn.Module], file: str) -> Tensors:
-    """The same tensors without the adapter's name, and under the model's present paths."""
+    """Return the same tensors without the adapter's name, and under the model's present paths."""
     found: Tensors = {}
     renamings = _renamings(layers[""])
     for key, tensor in tensors.items():
@@ -42,7 +42,7 @@ def respelled(tensors: Tensors, layers: dict[str, nn.Module], file: str) -> Tens
 
 
 def _renamings(module: nn.Module) -> list[Any]:
-    """How transformers itself maps the keys of this model's older checkpoints."""
+    """Return how transformers itself maps the keys of this model's older checkpoints."""
     transformers = sys.modules.get("transformers")
     if transformers is None or not isinstance(module, transformers.PreTrainedModel):
         return []

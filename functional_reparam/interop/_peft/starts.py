@@ -17,7 +17,7 @@ def is_rewritable(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def rewritten_base(weight: Tensor, start: str, rank: int, scaling: float, ctx: Context) -> Tensor:
-    """The base that is left when PiSSA or OLoRA has moved a part of it into the factors."""
+    """Return the base that is left when PiSSA or OLoRA has moved a part of it into the factors."""
     if start != "olora":
         return LoRA(rank, init="pissa").init(weight, ctx)[0]
     rows = widen(to_rows(weight, ctx.layout))
@@ -27,7 +27,7 @@ def rewritten_base(weight: Tensor, start: str, rank: int, scaling: float, ctx: C
 
 
 def vera_matrices(seed: int, shapes: dict[str, torch.Size]) -> Tensors:
-    """The matrices of an adapter that was saved with `save_projection=False`."""
+    """Return the matrices of an adapter that was saved with `save_projection=False`."""
     generator, found = torch.Generator().manual_seed(seed), {}
     for key in ("vera_A", "vera_B"):
         bound = math.sqrt(6 / shapes[key][1])

@@ -20,7 +20,10 @@ _WHOLE_MODEL = "save the whole model with fr.materialize."
 
 
 def changed_tensors(plan: Plan, originals: Originals, tensors: Tensors) -> list[str]:
-    """The module's tensors for which the originals have other values. A cast is no change."""
+    """Return the module's tensors for which the originals have other values.
+
+    A cast is no change.
+    """
     parts, statistics = parts_of(originals), statistics_of(plan.survey)
     changed = []
     for name, slot in plan.survey.slots.items():
@@ -104,7 +107,7 @@ def _is_bias(name: str) -> bool:
 
 
 def _is_embedding(survey: Survey, name: str) -> bool:
-    """peft itself saves the base weights of these, since the vocabulary may have grown."""
+    """Return whether peft itself saves this base weight, since the vocabulary may have grown."""
     root, layer = survey.modules[0], survey.modules[survey.aliases[name].sites[name][0]]
     head = getattr(root, "get_output_embeddings", lambda: None)()
     return isinstance(layer, nn.Embedding) or layer is head

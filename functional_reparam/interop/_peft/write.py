@@ -11,7 +11,7 @@ from torch import nn
 from ..._base.dicts import Originals, Transforms
 from ..._base.errors import listing
 from ..._base.protocol import Tensors
-from ..._base.tensors import fresh, require_plain
+from ..._base.tensors import detached_copy, require_plain
 from ..._modules.layers import CONVOLUTIONS, layout_of
 from ..._originals.edit import remove_transforms
 from ..._weights.chain import Chain
@@ -133,7 +133,9 @@ def to_peft(
     }
     for note in dict.fromkeys(notes):
         warnings.warn(note, stacklevel=2)
-    files.write(folder, options, {key: fresh(t.cpu()).contiguous() for key, t in saved.items()})
+    files.write(
+        folder, options, {key: detached_copy(t.cpu()).contiguous() for key, t in saved.items()}
+    )
 
 
 def _quantized_bases(plan: Plan) -> dict[str, Any]:
@@ -149,7 +151,7 @@ def _quantized_bases(plan: Plan) -> dict[str, Any]:
 
 
 def _adapters(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The one link of each adapted weight, and that of each patched tensor."""
+    """Return the one link of each adapted weight, and that of each patched tensor."""
     if plan.nested:
         raise ValueError(f"peft cannot express a chain on {listing(plan.nested)}. Fold it first.")
     found = {plan.given[name]: _adapter(plan, name) for name, c in plan.chains.items() if c.links}
@@ -175,7 +177,7 @@ def _adapters(plan: Plan) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _bare_tensors(plan: Plan, layers: dict[str, nn.Module], found: dict[str, Any]) -> list[str]:
-    """The tensors of layers that peft does not know, which it adapts as `target_parameters`."""
+    """Return the tensors of unknown layers, which peft adapts as `target_parameters`."""
     bare = []
     for name in filter(found.__contains__, plan.survey.aliases):
         path = name.rpartition(".")[0]
@@ -216,7 +218,7 @@ def _adapter_tensors(
 
 @torch.no_grad()
 def _is_pissa(plan: Plan, tensors: Tensors, found: dict[str, Any]) -> bool:
-    """Whether every base is what peft's PiSSA leaves of the module's weight."""
+    """Return whether every base is what peft's PiSSA leaves of the module's weight."""
     for name, link in found.items():
         chain, weight = plan.chains[name], plan.survey.slots[name].tensor
         is_rewritten = starts.is_rewritable(name, chain.shape) and not chain.layout.lookup
@@ -233,7 +235,7 @@ def _is_pissa(plan: Plan, tensors: Tensors, found: dict[str, Any]) -> bool:
 def _adapters_by_path(
     plan: Plan, layers: dict[str, nn.Module], found: dict[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
-    """The adapter of each module that peft is to target, and what to warn of."""
+    """Return the adapter of each module that peft is to target, and what to warn of."""
     adapters, notes = {}, []
     for name, adapter in found.items():
         path = name.rpartition(".")[0]

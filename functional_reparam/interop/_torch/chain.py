@@ -66,7 +66,7 @@ class Builder:
         return Chain(self.name, self.shape, self.layout, links, self.tensors)
 
     def _value(self) -> Tensor:
-        """What the links so far derive to."""
+        """Return what the links so far derive to."""
         chain = self.chain()
         return chain.derive(self.tensors, chain.context())[0]
 

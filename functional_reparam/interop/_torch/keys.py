@@ -26,7 +26,10 @@ class Found(NamedTuple):
 
 
 def flat_tensors(checkpoint: Mapping[Any, Any], prefix: str | None) -> dict[str, Any]:
-    """The tensors by dotted key. A trainer's `"state_dict"` stands for all, if it has `prefix`."""
+    """Return the tensors by dotted key.
+
+    A trainer's `"state_dict"` stands for all, if it has `prefix`.
+    """
     if isinstance(checkpoint.get("state_dict"), Mapping):
         inner = flat_tensors(checkpoint["state_dict"], prefix)
         if not prefix or any(key.startswith(prefix.rstrip(".") + ".") for key in inner):
@@ -48,7 +51,7 @@ def _nested(checkpoint: Mapping[Any, Any], path: str) -> dict[str, Any]:
 
 
 def locate(survey: Survey, key: str, prefix: str = "") -> Found | None:
-    """What a key stores, if it stores one of the module's tensors."""
+    """Return what a key stores, if it stores one of the module's tensors."""
     parts = key.removeprefix(prefix).split(".")
     return next(
         (Found(key, *place) for place in _places(survey, survey.modules[0], "", parts)), None
@@ -103,7 +106,7 @@ def find_all(survey: Survey, keys: list[str], needed: list[str], prefix: str | N
 
 
 def _prefix(survey: Survey, keys: list[str], needed: list[str]) -> str:
-    """The start of the keys under which most of the module is found."""
+    """Return the start of the keys under which most of the module is found."""
     under: dict[str, list[Found]] = {"": []}
     for key in keys:
         for prefix in ["", *(key[: dot.end()] for dot in re.finditer(r"\.", key))]:

@@ -13,7 +13,10 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def as_builtin(link: Any) -> Any:
-    """The built-in for one of torch's parametrization modules. Anything else stays as it is."""
+    """Return the built-in for one of torch's parametrization modules.
+
+    Anything else stays as it is.
+    """
     cls = type(link)
     match cls.__name__.lstrip("_") if cls.__module__ == parametrizations.__name__ else "":
         case "WeightNorm":
@@ -26,7 +29,7 @@ def as_builtin(link: Any) -> Any:
 
 
 def torch_orthogonal(like: Tensor, map: str | None, base: Tensor | None) -> nn.Module:
-    """torch's own orthogonal parametrization, made without drawing random numbers."""
+    """Return torch's own orthogonal parametrization, made without drawing random numbers."""
     holder: Any = nn.Module()
     dtype = torch.promote_types(like.dtype, torch.float32)
     holder.weight = nn.Parameter(torch.zeros(like.shape, dtype=dtype, device="cpu"))
@@ -38,7 +41,7 @@ def torch_orthogonal(like: Tensor, map: str | None, base: Tensor | None) -> nn.M
 
 
 def is_near_orthogonal(weight: Tensor) -> bool:
-    """Whether only rounding, even that of half precision, keeps it from being orthogonal."""
+    """Return whether only rounding, even that of half precision, keeps it from being orthogonal."""
     tall = weight if weight.shape[-2] >= weight.shape[-1] else weight.mH
     tall = tall.to(torch.promote_types(tall.dtype, torch.float32))
     error = tall.mH @ tall - torch.eye(tall.shape[-1], dtype=tall.dtype, device=tall.device)
@@ -46,7 +49,7 @@ def is_near_orthogonal(weight: Tensor) -> bool:
 
 
 def magnitude_dims(magnitude: Tensor, shape: tuple[int, ...]) -> list[int | None]:
-    """The values of weight norm's `dim` that give this magnitude. They all mean the same."""
+    """Return the values of weight norm's `dim` that give this magnitude. They all mean the same."""
     if not magnitude.ndim:
         return [None]
     dims = range(len(shape))
@@ -54,7 +57,10 @@ def magnitude_dims(magnitude: Tensor, shape: tuple[int, ...]) -> list[int | None
 
 
 def spectral_dim(x: Tensor, u: Tensor, v: Tensor, owner: nn.Module, name: str) -> int:
-    """The dimension that `u` runs along. Where shapes allow several, torch's default is meant."""
+    """Return the dimension that `u` runs along.
+
+    Where shapes allow several, torch's default is meant.
+    """
     dims = [
         d for d in range(x.ndim) if u.shape == (x.shape[d],) and u.numel() * v.numel() == x.numel()
     ]
@@ -79,7 +85,7 @@ def spectral_dim(x: Tensor, u: Tensor, v: Tensor, owner: nn.Module, name: str) -
 
 
 def _misfit(matrix: Tensor, u: Tensor, v: Tensor) -> float:
-    """Zero if a power iteration on this matrix made `u` from `v`, or `v` from `u`."""
+    """Return zero if a power iteration on this matrix made `u` from `v`, or `v` from `u`."""
     matrix, u, v = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (matrix, u, v))
     sigma = torch.vdot(u, matrix @ v).abs()
     size = torch.minimum((matrix @ v).norm() * u.norm(), (matrix.mH @ u).norm() * v.norm())

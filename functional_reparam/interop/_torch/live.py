@@ -9,7 +9,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm as SpectralNormHook
 from torch.nn.utils.weight_norm import WeightNorm as WeightNormHook
 
 from ..._base.errors import listing
-from ..._base.tensors import fresh, leaf_like
+from ..._base.tensors import detached_copy, leaf_like
 from ..._base.torch_private import (
     BOOKKEEPING,
     BUFFERS,
@@ -79,7 +79,7 @@ def from_torch(module: nn.Module) -> tuple[nn.Module, Pair, dict[str, Any]]:
 
 
 def _stand_in(name: str, tensor: Tensor) -> Tensor:
-    return leaf_like(tensor if isinstance(tensor, nn.Parameter) else fresh(tensor), tensor)
+    return leaf_like(tensor if isinstance(tensor, nn.Parameter) else detached_copy(tensor), tensor)
 
 
 def _hooks(module: nn.Module) -> dict[str, Any]:
@@ -172,7 +172,7 @@ def _unwind(
 
 
 def _independent(live: Survey, link: nn.Module, name: str) -> Any:
-    """A built-in for one of torch's parametrizations, or a copy of the user's."""
+    """Return a built-in for one of torch's parametrizations, or a copy of the user's."""
     if (builtin := as_builtin(link)) is not link:
         return builtin
     survey = Survey(link)
@@ -184,11 +184,11 @@ def _independent(live: Survey, link: nn.Module, name: str) -> Any:
             f"The {type(link).__name__} on {name!r} refers to another part of {live.title}, but a "
             "transform sees only its own tensors. Compute that weight in the module's forward."
         )
-    return copy_module(survey, lambda _, tensor: leaf_like(fresh(tensor), tensor))
+    return copy_module(survey, lambda _, tensor: leaf_like(detached_copy(tensor), tensor))
 
 
 def _one_for_each_tie(survey: Survey, chains: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """The chains by first name, if all names of a tie have the same."""
+    """Return the chains by first name, if all names of a tie have the same."""
     by_site = {survey.aliases[alias].sites[alias]: links for alias, links in chains.items()}
     result = {}
     for name, slot in survey.slots.items():
@@ -205,7 +205,7 @@ def _one_for_each_tie(survey: Survey, chains: dict[str, list[Any]]) -> dict[str,
 
 
 def _alike(one: Any, other: Any) -> bool:
-    """Whether two links have the same options. Their tensors are compared later."""
+    """Return whether two links have the same options. Their tensors are compared later."""
     if not (isinstance(one, nn.Module) and isinstance(other, nn.Module)):
         return bool(one == other)
     options = [

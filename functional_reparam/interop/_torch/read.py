@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._base.dicts import Transforms
 from ..._base.errors import describe, listing
 from ..._base.protocol import Tensors
-from ..._base.tensors import fresh, is_inexact, is_same
+from ..._base.tensors import detached_copy, is_inexact, is_same
 from ..._base.torch_private import BUFFERS, FORWARD_PRE_HOOKS, NON_PERSISTENT, legacy_hook_target
 from ..._modules.layers import layout_of
 from ..._modules.survey import Slot, Survey
@@ -86,7 +86,7 @@ def _require_plain(survey: Survey) -> None:
 
 
 def _is_optional(survey: Survey, slot: Slot) -> bool:
-    """Whether `load_state_dict` does without this tensor too."""
+    """Return whether `load_state_dict` does without this tensor too."""
     return slot.name.rpartition(".")[2] == "num_batches_tracked" or all(
         kind == BUFFERS and attribute in vars(survey.modules[index])[NON_PERSISTENT]
         for index, kind, attribute in slot.sites.values()
@@ -138,7 +138,7 @@ def _by_first_name(survey: Survey, transforms: Transforms) -> dict[str, str]:
 def _merged(
     slot: Slot, found: list[Found], flat: Mapping[str, Tensor], is_stated: bool
 ) -> dict[str, str]:
-    """One key for each form. Any alias of a tie may lack keys, but none may disagree."""
+    """Return one key for each form. Any alias of a tie may lack keys, but none may disagree."""
     by_alias: dict[str, dict[str, str]] = {}
     keys: dict[str, str] = {}
     for each in found:
@@ -161,7 +161,7 @@ def _merged(
 
 
 def tie_error(name: str, problem: str) -> ValueError:
-    """The error for a tie whose aliases torch treats differently."""
+    """Return the error for a tie whose aliases torch treats differently."""
     return ValueError(
         f"{name!r} is tied, but {problem}. torch prunes or parametrizes each name of a tie on its "
         "own, and here a tie has one weight. Untie it, by giving one layer a copy of the "
@@ -175,7 +175,7 @@ def split(module: nn.Module, tensors: Tensors, transforms: Transforms, trained: 
     params, buffers = {}, {}
     for key in plan.shapes:
         if key in trained and is_inexact(tensors[key]):
-            params[key] = fresh(tensors[key]).requires_grad_()
+            params[key] = detached_copy(tensors[key]).requires_grad_()
         else:
-            buffers[key] = fresh(tensors[key])
+            buffers[key] = detached_copy(tensors[key])
     return params, buffers

@@ -31,7 +31,7 @@ class Speller:
         self.written: dict[Any, Tensor] = {}
 
     def _take(self, kind: type) -> Tensors | None:
-        """What the last link owns, if it is of this kind."""
+        """Return what the last link owns, if it is of this kind."""
         if not self.stop or not isinstance(self.chain.links[self.stop - 1].transform, kind):
             return None
         self.stop -= 1
@@ -77,7 +77,7 @@ class Speller:
         self.fill(direction)
 
     def _list(self, form: Form) -> None:
-        """Each link after a first weight norm is one parametrization of the list."""
+        """Spell each link after a first weight norm as one parametrization of the list."""
         own: dict[str, Any] = form.own
         kinds = [type(link.transform) for link in self.chain.links[: self.stop]]
         inner = sum(each.depth for each in form.inputs[-1:])

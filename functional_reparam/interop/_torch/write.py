@@ -12,7 +12,7 @@ from ..._base.dicts import Originals, Transforms
 from ..._base.errors import describe
 from ..._base.layout import ASSUMED
 from ..._base.protocol import Tensors
-from ..._base.tensors import fresh, require_plain
+from ..._base.tensors import detached_copy, require_plain
 from ..._originals.materialize import materialize
 from ..._weights.chain import Chain
 from ..._weights.plan import bind
@@ -95,7 +95,7 @@ def _spelled_like(
             value = speller.written.get(key)
             if value is None or value.shape != like[key].shape:
                 raise speller.no_form()
-            result[key] = fresh(
+            result[key] = detached_copy(
                 value.to(like[key].dtype if value.dtype == torch.bool else value.dtype)
             )
     return result
@@ -103,13 +103,13 @@ def _spelled_like(
 
 @torch.no_grad()
 def _pruned(chain: Chain, tensors: Tensors, weight: Tensor) -> Tensors:
-    """Two tensors whose product is the weight, by suffix, or nothing if no mask holds."""
+    """Return two tensors whose product is the weight, by suffix, or nothing if no mask holds."""
     given = chain.given(tensors)
     masks = [link.own(given)["mask"] for link in chain.links if type(link.transform) is Mask]
     orig, factors = weight, []
     if masks and type(chain.links[-1].transform) is Mask:
         # The values under the last mask are kept, so that they can grow back.
-        orig = fresh(chain.weight(tensors, stop=-1))
+        orig = detached_copy(chain.weight(tensors, stop=-1))
         factors.append(masks.pop())
     factors += [mask != 0 for mask in masks if not weight[mask == 0].any()]
     if not factors:

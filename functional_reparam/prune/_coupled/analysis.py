@@ -144,7 +144,7 @@ def _trace(
 
 
 def _leave_one_dimension(t: Tracer) -> None:
-    """Arbitrary units cannot be taken out of a grid, so keep only its longest side free."""
+    """Keep only the longest side of a grid free, since arbitrary units cannot leave it."""
     for grid in t.grids:
         roots = t.classes.find(grid)
         varying = [d for d in dims_of(grid) if (roots != roots.take([0], d)).any()]
@@ -154,7 +154,7 @@ def _leave_one_dimension(t: Tracer) -> None:
 
 
 def _freeze_beside(t: Tracer, unused: dict[str, Any]) -> None:
-    """A layer that the example did not reach may read any channels of its own width."""
+    """Freeze the channels that a layer may read although the example did not reach it."""
     widths = {size: name for name, shape in unused.items() if len(shape) > 1 for size in shape[:2]}
     for array in t.produced:
         if array.size in widths:

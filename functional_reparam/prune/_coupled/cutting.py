@@ -16,7 +16,7 @@ from .labels import Array, along
 
 
 def zeroed(module: nn.Module, analysis: Analysis, removed: Array) -> nn.Module:
-    """The model under masks. It shares the tensors that do not change."""
+    """Return the model under masks. It shares the tensors that do not change."""
     survey = Survey(module)
 
     def convert(name: str, old: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ def _resize_layer(old: Any, new: Any) -> None:
 
 
 def _rescale(norm: Any, ratio: float) -> None:
-    """The mean square of k of n channels is n / k times that over all, if the others are zero."""
+    """Rescale a norm: the mean square of k of n channels is n / k times that over all."""
     parameters = vars(norm)[PARAMETERS]
     for name, old in parameters.items():
         if old is not None and old.ndim == 1 and name != "bias":

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._modules.replica.bytecode import reached
+from ..._modules.replica.bytecode import reached_methods
 from .analysis import Analysis, Step
 from .labels import Array, Labels, dims_of
 from .running import Run
@@ -48,7 +48,7 @@ def _attributes(holder: Any) -> dict[str, Any]:
 
 
 def _sizes(labels: Labels, removed: Array) -> dict[int, int]:
-    """The new size of each labelled dimension."""
+    """Return the new size of each labelled dimension."""
     sizes = {}
     for array in labels:
         for dim in dims_of(array):
@@ -81,10 +81,11 @@ class Fitter:
         for path, (dim, size) in itertools.product(paths, sizes.items()):
             if size != shape[dim] and path in self.shrunk:
                 known = self.shrunk[path].setdefault(shape[dim], [])
-                known += [size] * (size not in known)
+                if size not in known:
+                    known.append(size)
 
     def _options(self, path: str, name: str) -> list[Any]:
-        """The values that an attribute may have to take, its old one first."""
+        """Return the values that an attribute may have to take, its old one first."""
         outer, _, inner = name.partition(".")
         value: Any = self.old[path].get(outer)
         value = _attributes(value).get(inner) if inner else value
@@ -112,7 +113,7 @@ class Fitter:
 
     def _tries(self, stack: list[str]) -> Iterator[dict[Choice, int]]:
         classes = [type(self.modules[path]) for path in stack if path in self.modules]
-        read = {name for _, code in reached(classes, ["forward"]) for name in code.names}
+        read = {name for _, code in reached_methods(classes, ["forward"]) for name in code.names}
         counts: dict[Choice, int] = {}
         for path in [path for path in reversed(stack) if path in self.modules]:
             module = self.modules[path]
@@ -174,9 +175,9 @@ class Fitter:
         return [f"{path}.{name}".removeprefix(".") for path, name in copies]
 
     def tidy(self) -> None:
-        """Also update the sizes that no forward reads, where there is no doubt about them."""
+        """Update the sizes that no forward reads too, where there is no doubt about them."""
         classes = {type(module) for module in self.modules.values()}
-        read = {name for _, code in reached(classes, ["forward"]) for name in code.names}
+        read = {name for _, code in reached_methods(classes, ["forward"]) for name in code.names}
         for path, module in self.modules.items():
             is_stock = type(module).__module__.startswith("torch.nn.")
             for name in [] if is_stock else [n for n in vars(module) if _SIZE.search(n)]:

@@ -135,7 +135,7 @@ def groups(
 
 
 def plain_survey(module: nn.Module) -> Survey:
-    """The survey of a module that can be traced."""
+    """Return the survey of a module that can be traced."""
     survey = Survey(module)
     refuse_unsupported(survey)
     if PART in vars(module) or any(slot.tensor.is_meta for slot in survey.slots.values()):

@@ -14,23 +14,23 @@ Labels: TypeAlias = list[Array]
 
 
 def dims_of(array: Array) -> set[int]:
-    """The dimensions along which an array varies."""
+    """Return the dimensions along which an array varies."""
     return {dim for dim, size in enumerate(array.shape) if size > 1}
 
 
 def along(vector: Array, dim: int, ndim: int) -> Array:
-    """A vector as the labels of one dimension."""
+    """Return a vector as the labels of one dimension."""
     return vector.reshape([-1 if each == dim % ndim else 1 for each in range(ndim)])
 
 
 def first_of(array: Array, dims: Iterable[int]) -> Array:
-    """An array cut down to its first index along these dimensions."""
+    """Return an array cut down to its first index along these dimensions."""
     chosen = set(dims)
     return array[tuple(slice(1 if dim in chosen else None) for dim in range(array.ndim))]
 
 
 def compact(array: Array) -> Array:
-    """The same labels, with size one wherever they do not vary."""
+    """Return the same labels, with size one wherever they do not vary."""
     array = first_of(array, [dim for dim, stride in enumerate(array.strides) if not stride])
     for dim in dims_of(array):
         if (array == first_of(array, [dim])).all():
@@ -53,7 +53,7 @@ class Classes:
         return len(self._parent)
 
     def fresh(self, shape: Sequence[int]) -> Labels:
-        """New labels for each dimension of a tensor."""
+        """Return new labels for each dimension of a tensor."""
         start, sizes = len(self), [size if size > 1 else 0 for size in shape]
         self._parent = np.concatenate([self._parent, np.arange(start, start + sum(sizes))])
         self.why = np.concatenate([self.why, np.zeros(sum(sizes), np.int64)])
@@ -108,7 +108,7 @@ class Classes:
         return left
 
     def meet(self, labels: Labels, reason: str) -> Labels:
-        """The labels of an entrywise result, from those of all its operands."""
+        """Return the labels of an entrywise result, from those of all its operands."""
         found: Labels = []
         pending = list(labels)
         while pending:

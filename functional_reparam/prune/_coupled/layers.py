@@ -12,7 +12,10 @@ from .tracer import Tracer, placed
 
 
 def _product(t: Tracer, operands: list[tuple[Tensor, str]], letters: str, output: Tensor) -> None:
-    """An einsum of two tensors, and any more that are added. Upper case letters broadcast."""
+    """Follow an einsum of two tensors, and any more that are added.
+
+    Upper case letters broadcast.
+    """
     (left, one), (right, other) = operands[:2]
     summed = [letter for letter in dict.fromkeys(one + other) if letter not in letters]
     space = [*letters, *summed]
@@ -55,7 +58,7 @@ def _matmul(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -
 
 @rule("_grouped_mm grouped_mm_fallback")
 def _grouped_product(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
-    """Each run of rows meets its own matrix of a stack, so all experts lose the same channels."""
+    """Follow a product of runs of rows with a stack. All experts lose the same channels."""
     x, stack, *_ = arguments.values()
     if (x.ndim, stack.ndim) != (2, 3) or stack not in t.weights:
         return unknown(t, func, arguments, outputs)
@@ -113,7 +116,7 @@ def _in_groups(t: Tracer, count: int, *vectors: Array) -> None:
 
 @rule("multi_head_attention_forward")
 def _torch_attention(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
-    """torch has one width for input, heads and output, so each head goes with a part of each."""
+    """Tie each head to a part of the input and the output, which have one width in torch."""
     count, width = arguments["num_heads"], arguments["embed_dim_to_check"]
     names = ["in_proj_weight"] * 3
     if arguments.get("use_separate_proj_weight"):
@@ -181,13 +184,13 @@ def _across_channels(t: Tracer, func: Any, arguments: Arguments, outputs: list[T
     elif count == 1 and last and not t.exact:
         t.inexact += last
     else:
-        way_out = "; exact=False cuts them all the same" * bool(count == 1 and last)
+        way_out = "; exact=False cuts them all the same" if count == 1 and last else ""
         t.fix(labels, range(ndim - count, ndim), f"takes their mean and variance{way_out}")
     t.give(outputs[0], labels)
 
 
 def _cell(t: Tracer, weights: list[Tensor], inputs: Array, state: Array, cells: Array) -> None:
-    """One layer in one direction. Its gates lie one after the other along dimension 0."""
+    """Follow one layer in one direction. Its gates lie one after the other along dimension 0."""
     t.couple(inputs, t.vector(weights[0], 1))
     t.couple(state, t.vector(weights[1], 1))
     for index, weight in enumerate(weights):
@@ -201,7 +204,7 @@ def _cell(t: Tracer, weights: list[Tensor], inputs: Array, state: Array, cells: 
 
 @rule("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 def _recurrent(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
-    """One attribute holds the width of all layers and directions, so they are cut alike."""
+    """Cut all layers and directions alike, since one attribute holds their width."""
     x, first = next(iter(arguments.values())), arguments["hx"]
     states = [
         t.vector(each, -1, alone=True) for each in ([first] if isinstance(first, Tensor) else first)
@@ -223,4 +226,4 @@ def _recurrent(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]
             _cell(t, weights[start : start + each], given, states[0], states[-1])
         results = [np.tile(states[0], directions), *states]
     for output, vector in zip(outputs, results, strict=True):
-        t.give(output, [placed(vector, [output.ndim - 1], output.ndim)] * (len(vector) > 1))
+        t.give(output, [placed(vector, [output.ndim - 1], output.ndim)] if len(vector) > 1 else [])

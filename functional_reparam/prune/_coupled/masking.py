@@ -17,7 +17,7 @@ from .groups import Group, Groups
 
 
 def members_of(targets: Targets, groups: Groups) -> dict[str, Target]:
-    """The target of each tensor of the groups, by first name."""
+    """Return the target of each tensor of the groups, by first name."""
     missing = [name for name in groups.tensors if name not in targets.masked]
     if missing:
         raise ValueError(
@@ -33,7 +33,7 @@ def members_of(targets: Targets, groups: Groups) -> dict[str, Target]:
 
 
 def per_unit(group: Group, values: Mapping[str, Tensor]) -> Tensor:
-    """For each unit, the sum of its entries in those members that `values` has."""
+    """Return, for each unit, the sum of its entries in those members that `values` has."""
     total: Any = 0
     for (name, dim), units in group.members.items():
         if name in values:
@@ -99,7 +99,7 @@ def _goals(targets: Targets, groups: Groups, amount: Any, label: str) -> dict[Gr
 def _rankings(
     targets: Targets, members: dict[str, Target], scores: Any, goals: dict[Group, Amount]
 ) -> dict[str, Ranking]:
-    """Scores may leave out members, as Wanda's leave out biases."""
+    """Rank the members. Scores may leave some out, as Wanda's leave out biases."""
     if scores is None:
         return {name: rank(target, None) for name, target in members.items()}
     named = targets.scores(scores, "scores", [])
@@ -112,7 +112,7 @@ def _rankings(
 
 
 def _unit_scores(group: Group, squares: Tensors, alive: Tensors) -> Tensor:
-    """Each unit's norm, as a multiple of the group's mean, so that groups can be compared."""
+    """Return each unit's norm, as a multiple of the group's mean, to compare groups."""
     is_alive = per_unit(group, alive) > 0
     norms = per_unit(group, squares).sqrt()
     values = torch.where(is_alive, norms * is_alive.sum() / or_one(norms.sum()), -1.0)
@@ -126,7 +126,10 @@ def _unit_scores(group: Group, squares: Tensors, alive: Tensors) -> Tensor:
 
 
 def _shares(ranked: dict[Group, Tensor], amount: Amount) -> dict[Group, Any]:
-    """How many units each group loses when all compete. Each group's best is out of the running."""
+    """Return how many units each group loses when all compete.
+
+    Each group's best is out of the running.
+    """
     pool = [
         torch.where(v.argsort().argsort() == len(v) - 1, torch.inf, v.double())
         for v in ranked.values()

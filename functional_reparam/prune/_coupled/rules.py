@@ -58,7 +58,7 @@ def _exit(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> 
 
 @rule("zeros ones full empty new_zeros new_ones new_full new_empty")
 def _constant(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
-    """Its size may follow an attribute, as that of a first hidden state does."""
+    """Label a new constant, whose size may follow an attribute, as a first hidden state's does."""
     t.give(outputs[0], t.classes.fresh(outputs[0].shape))
 
 
@@ -100,7 +100,7 @@ def _entrywise(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]
     "embedding"
 )
 def _moves(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
-    """Entries only change places, so the operator itself moves the labels."""
+    """Move the labels with the operator itself, which only makes entries change places."""
     source, *rest = arguments.values()
     name, labels = t.place[1], t.of(source)
     if "dtype" in arguments:
@@ -139,7 +139,7 @@ def _moves(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) ->
 
 
 def _apart(t: Tracer, labels: Labels) -> Labels:
-    """Where two labelled dimensions have been merged, only one of them may shrink."""
+    """Let only one of two labelled dimensions shrink where they have been merged."""
 
     def priority(array: Any) -> tuple[bool, bool]:
         return t.classes.is_frozen(array), bool(t.classes.find(array).min() >= t.limit)
@@ -153,7 +153,10 @@ def _apart(t: Tracer, labels: Labels) -> Labels:
 
 @rule("index_add index_copy")
 def _put_rows(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
-    """As experts put their tokens back. The indexed dimension is fixed, and the others meet."""
+    """Follow experts that put their tokens back.
+
+    The indexed dimension is fixed, and the others meet.
+    """
     target, source, ndim = _first(arguments), arguments["source"], outputs[0].ndim
     if source.ndim != ndim or not ndim:
         return unknown(t, func, arguments, outputs)
@@ -211,7 +214,7 @@ def _across(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -
 
 @rule("pad constant_pad_nd")
 def _spatial(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
-    """Pooling, resampling and padding, which act on the last dimensions."""
+    """Follow pooling, resampling and padding, which act on the last dimensions."""
     x = _first(arguments)
     if "pad" in arguments:
         dims = {x.ndim - 1 - i // 2 for i, size in enumerate(arguments["pad"]) if size}

@@ -114,7 +114,7 @@ class _Functions(TorchFunctionMode):
 
 
 def _are_one(one: Tensor, other: Tensor) -> bool:
-    with private.unobserved(), private.plain_tensors():
+    with private.without_dispatch_modes(), private.plain_tensors():
         return one.is_set_to(other)
 
 

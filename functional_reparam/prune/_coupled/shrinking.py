@@ -138,7 +138,7 @@ def resize(module: nn.Module, state_dict: Mapping[str, Tensor], example: Any) ->
 
 
 def _removed_for(analysis: Analysis, tensors: Mapping[str, Tensor]) -> Array:
-    """Any choice of units that leaves these shapes."""
+    """Return any choice of units that leaves these shapes."""
     excess, places = {}, dict[int, list[tuple[tuple[str, int], int]]]()
     for name, own in analysis.stored.items():
         for dim, classes in own.items():

@@ -57,7 +57,10 @@ class Tracer:
         return self.classes.fix(labels, dims, self.reason(what))
 
     def vector(self, tensor: Tensor, dim: int, alone: bool = False) -> Array:
-        """The labels of one dimension. With `alone`, the tensor's other dimensions are fixed."""
+        """Return the labels of one dimension.
+
+        With `alone`, the tensor's other dimensions are fixed.
+        """
         dim %= tensor.ndim
         others = set(range(tensor.ndim)) - {dim}
         own = [array for array in self.of(tensor) if alone or dim in dims_of(array)]
@@ -94,7 +97,10 @@ class Tracer:
 
 
 def placed(array: Array, places: Sequence[int], ndim: int) -> Array:
-    """An array with its dimensions at these places among `ndim`. Others must have size one."""
+    """Return an array with its dimensions at these places among `ndim`.
+
+    Others must have size one.
+    """
     shape = [1] * ndim
     for size, place in zip(array.shape, places, strict=True):
         if size > 1:

@@ -132,7 +132,7 @@ def test_the_work_is_linear_in_the_members(size):
 def test_a_loop_warns_once_with_its_line(f):
     mapped = vmap(f, chunk_size=2)
     with pytest.warns(
-        UserWarning, match=r"test_vmap.py:\d+ cannot be batched: `.*(total|x\.)"
+        UserWarning, match=r"(test_vmap|helpers).py:\d+ cannot be batched: `.*(total|x\.)"
     ) as w:
         assert_close(mapped(ROWS), looped(f, ROWS))
         mapped(ROWS)

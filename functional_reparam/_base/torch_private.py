@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C import _functorch
-from torch._functorch import pyfunctorch
+from torch._functorch import autograd_function, pyfunctorch
 from torch._functorch import vmap as _vmap
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
@@ -53,14 +53,14 @@ LOSS = nn.modules.loss._Loss  # The base class of all losses.
 GROUPED_MM: Callable[..., Tensor] = (
     torch._grouped_mm
 )  # What `functional.grouped_mm` calls, and all that a mode sees.
-# torch.func's own pytrees, with which transformers registers its outputs, and its check of in_dims.
+# torch.func's own pytrees, for the arguments of an operator.
 pytree: Any = _pytree
-broadcast_to_leaves = _pytree._broadcast_to_and_flatten
-check_out_dims = _vmap._check_out_dims_is_int_or_int_pytree
+# What a mode is shown of an `autograd.Function` under torch.func.
+CUSTOM_FUNCTION: Any = autograd_function.custom_function_call
+is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 current_level = _functorch.current_level  # That of the innermost running transform.
 # The names of the nodes of a `once_differentiable` backward and of a reentrant checkpoint.
 ONCE_DIFFERENTIABLE, REENTRANT_CHECKPOINT = "torch::autograd::Error", "CheckpointFunctionBackward"
-check_batched_inputs = _vmap._process_batched_inputs
 # The kernels under pack_padded_sequence and pad_packed_sequence, and the test with which
 # TransformerEncoder chooses nested tensors. None of them has a rule for vmap.
 PACK, PAD = torch._pack_padded_sequence, torch._pad_packed_sequence
@@ -145,18 +145,80 @@ def torch_func_stack() -> list[str]:
     return [level.key().name for level in _functorch.get_interpreter_stack() or ()]
 
 
-def flat_vmap(
-    f: Any, size: int, dims: list[Any], leaves: list[Any], spec: Any, randomness: str
-) -> Any:
-    """Run `torch.func.vmap` on arguments that `check_batched_inputs` has flattened."""
+def registered_container(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """Open a container that torch's pytrees know, with which transformers registers its outputs."""
+    node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
+    if node is None:
+        return None
+    values, context = node.flatten_fn(value)
+    return list(values), lambda values: node.unflatten_fn(values, context)
+
+
+def flat_vmap(f: Any, size: int, tensors: list[Tensor], dims: list[int], randomness: str) -> Any:
+    """Map a function from a list of tensors to a list, without `torch.func.vmap`'s own checks."""
     _vmap.lazy_load_decompositions()  # type: ignore[attr-defined]
-    return _vmap._flat_vmap(f, size, dims, leaves, spec, 0, randomness)
+    level = _functorch._vmap_increment_nesting(size, randomness)
+    try:
+        pairs = zip(tensors, dims, strict=True)
+        results = f([_functorch._add_batch_dim(tensor, dim, level) for tensor, dim in pairs])
+        return [_functorch._remove_batch_dim(result, level, size, 0) for result in results]
+    finally:
+        _functorch._vmap_decrement_nesting()
 
 
-def vmap_randomness() -> list[str]:
-    """Return the `randomness=` of each running `vmap`, outermost first."""
+def as_batched(stack: Tensor, level: int) -> Tensor:
+    """Return a tensor whose first dimension has become that of a running `vmap`."""
+    return _functorch._add_batch_dim(stack, 0, level)
+
+
+def vmap_randomness() -> dict[int, str]:
+    """Return the `randomness=` of each running `vmap` by its level, outermost first."""
     levels: Any = pyfunctorch.retrieve_all_functorch_interpreters()
-    return [level.randomness() for level in levels if level.key().name == "Vmap"]
+    return {each.level(): each.randomness() for each in levels if each.key().name == "Vmap"}
+
+
+def without_batching(tensor: Tensor) -> Tensor:
+    """Return the tensor that autograd sees in place of a batched one."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def level_of(tensor: Tensor) -> int:
+    """Return the level of a tensor's outermost wrapper, or 0 if it has none that is running."""
+    return max(_functorch.maybe_get_level(tensor), 0)
+
+
+def gradient_levels(tensor: Tensor) -> list[int]:
+    """Return the levels in which a tensor needs a gradient. Ordinary autograd is level 0."""
+    layers = [each for each in wrappers(tensor) if not _functorch.is_batchedtensor(each)]
+    with torch._C.DisableTorchFunction():
+        return [level_of(each) for each in layers if each.requires_grad]
+
+
+def is_python_operator(func: Any) -> bool:
+    """Return whether `torch.library.custom_op` made this. Its tangents are taken for zero."""
+    return (
+        isinstance(func, torch._ops.OpOverload) and func._name in torch._library.custom_ops.OPDEFS
+    )
+
+
+def is_foreign_operator(func: Any) -> bool:
+    """Return whether this is called through `torch.ops`, and so is known by no public function."""
+    return isinstance(func, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket))
+
+
+def has_autocast_rule(name: str) -> bool:
+    """Return whether autocast casts the arguments of this aten operator, on some device."""
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    names = {getattr(packet, overload).name() for overload in packet.overloads()}
+    return any(
+        torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+        for name in filter(torch._C._dispatch_has_kernel, names)
+        for key in ("AutocastCPU", "AutocastCUDA", "AutocastMPS")
+    )
 
 
 def refuses_requires_grad() -> bool:
@@ -252,6 +314,17 @@ def without_modes_or_transforms() -> Iterator[None]:
         yield
 
 
+def hidden(function: _Function) -> _Function:
+    """Run a function as `without_modes_or_transforms` would. No interrupt can leave these on."""
+
+    @functools.wraps(function)
+    def run(*args: Any) -> Any:
+        with torch._C._DisableFuncTorch(), without_function_modes(), without_dispatch_modes():
+            return function(*args)
+
+    return run  # type: ignore[return-value]
+
+
 def function_modes() -> list[Any]:
     """Return the `TorchFunctionMode`s that are on. One that is handling a call is off meanwhile."""
     return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
@@ -302,12 +375,9 @@ def at_most_first_order(tensors: Iterable[Tensor]) -> bool:
 
 def count_derivatives(tensors: Iterable[Tensor]) -> int:
     """Count the derivatives that can be taken in these tensors. Ordinary autograd counts as two."""
-    layers = [wrappers(tensor) for tensor in tensors]
-    levels = {
-        _functorch.maybe_get_level(t) for each in layers for t in each[:-1] if t.requires_grad
-    }
-    is_recorded = torch.is_grad_enabled() and any(each[-1].requires_grad for each in layers)
-    return len(levels) + _count_forward_levels() + (2 if is_recorded else 0)
+    levels = {level for tensor in tensors for level in gradient_levels(tensor)}
+    is_recorded = torch.is_grad_enabled() and 0 in levels
+    return len(levels - {0}) + _count_forward_levels() + (2 if is_recorded else 0)
 
 
 def _count_forward_levels() -> int:
@@ -492,13 +562,12 @@ def drop_mode(mode: TorchFunctionMode) -> None:
         torch.overrides._push_mode(top)
 
 
-def composite_attention(*args: Any, **kwargs: Any) -> Tensor:
-    """Compute attention from plain operators.
+def composite_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    """Return attention's output and weights, from plain operators.
 
     The public switch, `sdpa_kernel`, reaches all threads.
     """
-    output: Tensor = torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
-    return output
+    return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)  # type: ignore[no-any-return]
 
 
 def asked_by_bookkeeper() -> bool:

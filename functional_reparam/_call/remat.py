@@ -93,6 +93,8 @@ def recompute_blocks(survey: Survey, twins: list[Any], patterns: tuple[str, ...]
 def _forward(weak: Any, own: Callable[..., Any] | None, /, *args: Any, **kwargs: Any) -> Any:
     block = weak()
     forward = own or type(block).forward.__get__(block)
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
     return _with_state(block, lambda *a, **k: forward(*a, **k), args, kwargs)  # It is no argument.
 
 
@@ -104,11 +106,14 @@ def _with_state(block: nn.Module, function: Any, args: Any, kwargs: Any) -> Any:
         copies = {id(held[name]): held[name].clone() for held, name in buffers}
         for held, name in buffers:
             held[name] = copies[id(held[name])]
-        return function(*args, **kwargs), [held[name].detach() for held, name in buffers]
+        output = function(*args, **kwargs)
+        after = [held[name] for held, name in buffers]
+        return output, after, [tensor.requires_grad for tensor in after]
 
-    output, after = recomputed(seats_of(block, PARAMETERS) + buffers, run, function, args, kwargs)
-    for (held, name), tensor in zip(buffers, after, strict=True):
-        held[name] = tensor.detach()
+    seats = seats_of(block, PARAMETERS) + buffers
+    output, after, learns = recomputed(seats, run, function, args, kwargs)
+    for (held, name), tensor, keeps_gradient in zip(buffers, after, learns, strict=True):
+        held[name] = tensor if keeps_gradient else tensor.detach()
     return output
 
 

@@ -19,6 +19,7 @@ _NEED_STAND_INS = (
     *(nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention, nn.Embedding, nn.EmbeddingBag),
     *(nn.LayerNorm, private.NORM_LAYER, private.LOSS, nn.Hardsigmoid, nn.GLU, nn.RReLU),
 )
+_HOOKS = private.FORWARD_HOOKS, private.FORWARD_PRE_HOOKS, *private.BACKWARD_HOOKS
 _USE_VMAP = (
     "The module fails under torch's vmap. Use fr.func.vmap in its place, which takes the same "
     "arguments and runs whatever a Python loop would."
@@ -27,6 +28,7 @@ _USE_EAGER = (
     "The module {}, which torch.func cannot enter. Wrap the function that calls it in "
     "fr.func.eager, with the originals as arguments, or differentiate with backward()."
 )
+_BATCHING_ERRORS = ("vmap", "Batching rule", "broadcast shape", "require gradient", "retain_grad")
 # By words of torch's own error, what the module does.
 _ONLY_EAGER = {
     "setup_context": "uses an autograd.Function without setup_context",
@@ -35,6 +37,8 @@ _ONLY_EAGER = {
     "accessing `data`": "uses .data",
     "that doesn't have storage": "hands a tensor to numpy or to an extension",
     "numpy() on Tensor": "hands a tensor to numpy",
+    "do not have strides": "uses a compressed sparse matrix",
+    "do not have is_contiguous": "uses a compressed sparse matrix",
     "does not require grad": "runs autograd in its forward",
     "backward() called inside": "runs autograd in its forward",
 }
@@ -55,7 +59,7 @@ def call_transformed(
         with PlainNorms():
             return call(args, kwargs)
     try:
-        if not any(map(_may_need_stand_ins, modules)):
+        if not (private.is_any_autocast_on() or any(map(_may_need_stand_ins, modules))):
             return call(args, kwargs)
         args = tuple(map(with_plain_sizes, args))
         kwargs = {key: with_plain_sizes(value) for key, value in kwargs.items()}
@@ -69,7 +73,7 @@ def call_transformed(
 
 def _may_need_stand_ins(module: nn.Module) -> bool:
     state = module.__dict__
-    has_hooks = bool(state[private.FORWARD_HOOKS]) or bool(state[private.FORWARD_PRE_HOOKS])
+    has_hooks = any([bool(state[key]) for key in _HOOKS])
     return has_hooks or not is_stock(type(module)) or isinstance(module, _NEED_STAND_INS)
 
 
@@ -77,7 +81,7 @@ def _way_out(error: RuntimeError) -> str | None:
     """Return advice for an error of torch's that `fr.func` solves."""
     text, stack = str(error), private.torch_func_stack()
     cause = next((cause for words, cause in _ONLY_EAGER.items() if words in text), None)
-    is_batching = any(words in text for words in ("vmap", "Batching rule", "broadcast shape"))
+    is_batching = any(words in text for words in _BATCHING_ERRORS)
     if cause is None:
         return _USE_VMAP if "Vmap" in stack and is_batching and "random" not in text else None
     if set(stack) == {"Vmap"}:  # A loop is all that it takes.

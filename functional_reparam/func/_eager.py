@@ -12,9 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from .._base import torch_private as private
 from .._base.tensors import is_inexact, tensors_in
-from ._observing import Run
-from ._recompute import Dims, Flat, Replayed, closure_error, require_callable
+from ._entry import outside_the_graph, require_callable
+from ._observing import for_each_member, observe
+from ._recompute import Dims, Flat, call_recomputed
+from ._replay import closure_error
+from ._replayed import Replayed, eager_style
+from ._run import Run
 from ._stand_ins.mode import in_mode
+from ._stand_ins.style import Style, current_style, in_style
 
 _NO_FORWARD_MODE = (
     "A backward in the function under fr.func.eager cannot itself be differentiated, so there is "
@@ -47,35 +52,35 @@ def eager(f: Callable[..., Any]) -> Callable[..., Any]:
     """
     require_callable(f, "eager")
 
-    @functools.wraps(f, updated=())
     def hidden(*args: Any, **kwargs: Any) -> Any:
         if not (private.in_torch_func() or private.in_forward_mode()):
-            return Run([]).call(lambda: f(*args, **kwargs))
+            return f(*args, **kwargs)
         call = _Call(f, (args, kwargs))
-        result = call.replayed.call(_WithAutograd(), call, _stream())
-        if call.replayed.drew and "error" in private.vmap_randomness():
+        tensors = [*for_each_member(call.replayed.take_tensors()), _stream()]
+        result = call_recomputed(_WithAutograd(), call.replayed, call, tensors)
+        if call.replayed.drew and "error" in private.vmap_randomness().values():
             raise RuntimeError(
                 "The function under fr.func.eager draws random numbers, which vmap's "
                 "randomness='error' forbids. Pass randomness='different' or 'same' to vmap."
             )
         return result
 
-    return private.never_traced(hidden)
+    return outside_the_graph(hidden, f, "eager")
 
 
 def _stream() -> Tensor:
     """Return an id for this member's random stream."""
-    allowed = set(private.vmap_randomness())
+    allowed = set(private.vmap_randomness().values())
     if "different" not in allowed or "error" in allowed:
-        return torch.zeros((), dtype=torch.long)
-    return torch.randint(2**62, (), generator=torch.Generator())
+        return torch.zeros((), dtype=torch.long, device="cpu")
+    return torch.randint(2**62, (), generator=torch.Generator(), device="cpu")
 
 
 class _Call:
     """The user's function on ordinary tensors, which need a gradient as they would in a loop."""
 
     def __init__(self, f: Callable[..., Any], arguments: Any) -> None:
-        self.replayed = Replayed(f, arguments, "eager")
+        self.replayed = Replayed(f, arguments, is_eager=True)
         self._has_gradients = torch.is_grad_enabled()
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
@@ -153,7 +158,8 @@ class _Hidden(torch.autograd.Function):
 
     @staticmethod
     def forward(f: Flat, *tensors: Tensor) -> tuple[Tensor, ...]:
-        with private.allowing_saving_hooks():
+        with private.allowing_saving_hooks(), torch.inference_mode(False), torch.no_grad():
+            tensors = tuple([x.clone() if x.is_inference() else x for x in tensors])
             return tuple([result.detach() for result in f(*tensors)])
 
     @staticmethod
@@ -185,6 +191,9 @@ class _WithAutograd:
 
     name = "eager"
 
+    def __init__(self) -> None:
+        self._style = Style(is_repeated=True, draw_order=eager_style().draw_order)
+
     def run(self, f: Flat, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return _Hidden.apply(f, *tensors)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -192,13 +201,19 @@ class _WithAutograd:
         return functools.partial(_loop, f, in_dims, size)  # `_Hidden` stacks all along dimension 0.
 
     def vjp(self, f: Any, xs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
+        return in_style(self._style, lambda: self._vjp(f, xs, cotangents))
+
+    def jvp(self, f: Any, xs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
+        return in_style(self._style, lambda: self._jvp(f, xs, tangents))
+
+    def _vjp(self, f: Any, xs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
         is_nested = torch.is_grad_enabled()
         with torch.enable_grad():
             xs = [_tracked(x) for x in xs]
             results, digest = f(*xs)
-            return _pull(results, xs, cotangents, is_nested), digest
+            return _pull_if_used(results, xs, cotangents, is_nested), digest
 
-    def jvp(self, f: Any, xs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
+    def _jvp(self, f: Any, xs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
         """Take the vjp of the vjp, which is linear in its cotangents."""
         is_nested = torch.is_grad_enabled()
         with torch.enable_grad():
@@ -234,10 +249,17 @@ def _products(these: Sequence[Tensor], those: Sequence[Tensor]) -> Tensor:
 def _pull(
     results: Sequence[Tensor], xs: list[Tensor], cotangents: Sequence[Tensor], create_graph: bool
 ) -> Sequence[Tensor]:
-    """Run `autograd.grad`, with zeros for what is unused. Refuse where that would be wrong."""
+    found = _pull_if_used(results, xs, cotangents, create_graph)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(xs, found, strict=True)]
+
+
+def _pull_if_used(
+    results: Sequence[Tensor], xs: list[Tensor], cotangents: Sequence[Tensor], create_graph: bool
+) -> Sequence[Tensor | None]:
+    """Run `autograd.grad`, with None for what is unused. Refuse where that would be wrong."""
     pairs = [pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad]
     if not pairs:
-        return [torch.zeros_like(x) for x in xs]
+        return [None] * len(xs)
     outputs, cotangents = zip(*pairs, strict=True)
     names = {node.name() for node in _nodes(outputs)}
     if private.ONCE_DIFFERENTIABLE in names:  # `autograd.grad` would go round it.
@@ -258,8 +280,9 @@ def _pull(
         # Given edges and no tensors, torch leaves the mode on, which a checkpoint needs again.
         ends: Any = [list(map(get_gradient_edge, tensors)) for tensors in (outputs, xs)]
         pull = functools.partial(torch.autograd.grad, create_graph=create_graph, allow_unused=True)
-        found = Run([], owns_backward=True).call(lambda: pull(ends[0], ends[1], cotangents))
-    return [torch.zeros_like(x) if g is None else g for x, g in zip(xs, found, strict=True)]
+        run = Run([], current_style(), owns_backward=True)
+        found = observe(run, lambda: pull(ends[0], ends[1], cotangents))
+    return found
 
 
 def _backward_here(outputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> None:

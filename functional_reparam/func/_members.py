@@ -1,16 +1,18 @@
 """The members of a `vmap`: dividing their arguments, and joining their results."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from .._base import torch_private as private
 from .._base.errors import describe
+from .._base.pytrees import LEAF, Structure, flatten, spell_path
 from .._base.tensors import known_to_differ
-from .._base.torch_private import pytree
+from ._dims import Matched
 
 
 @dataclass(frozen=True)
@@ -23,47 +25,111 @@ class Members:
 
     leaves: list[Any]
     dims: list[int | None]
-    spec: Any
+    structure: Structure
     numbers: Sequence[int]
 
     @classmethod
-    def of(cls, f: Callable[..., Any], in_dims: Any, args: tuple[Any, ...]) -> "Members":
-        """Check the arguments as torch's `vmap` does."""
+    def of(cls, in_dims: Any, args: tuple[Any, ...]) -> "Members":
+        """Match the arguments to `in_dims`, and check that they have one size."""
+        if not isinstance(in_dims, (int, tuple)):
+            raise ValueError(
+                "in_dims must be an int, or a tuple with an entry for each argument, not "
+                f"{describe(in_dims)}."
+            )
         with private.without_function_modes():
-            size, dims, leaves, spec = private.check_batched_inputs(in_dims, args, f)
-        return cls(leaves, dims, spec, range(size))
+            found = Matched(args, in_dims, is_output=False)
+            members = cls(found.leaves, found.dims, found.structure, ())
+            sizes = [members._size(place) for place in members.mapped()]
+            dims = [d and d % x.ndim for x, d in zip(found.leaves, found.dims, strict=True)]
+        if not sizes:
+            raise ValueError("There must be at least one tensor to map over, but in_dims has none.")
+        if len(set(sizes)) > 1:
+            raise ValueError(
+                "All mapped tensors must have the same size in their mapped dimension, but the "
+                f"sizes are {sizes}."
+            )
+        return replace(members, dims=dims, numbers=range(sizes[0]))
+
+    def _size(self, place: int) -> int:
+        leaf, dim = self.leaves[place], self.dims[place]
+        assert dim is not None
+        if not isinstance(leaf, Tensor):
+            raise ValueError(
+                f"in_dims maps {self.name(place)}, which is {describe(leaf)} and not a tensor. "
+                "Give it the in_dim None."
+            )
+        if not -leaf.ndim <= dim < leaf.ndim:
+            raise ValueError(
+                f"in_dims maps dimension {dim} of {self.name(place)}, which has shape "
+                f"{tuple(leaf.shape)}."
+            )
+        return leaf.shape[dim]
 
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def name(self, place: int) -> str:
+        """Return what errors call a leaf."""
+        return "args" + spell_path(self.structure.paths()[place])
+
+    def mapped(self) -> list[int]:
+        """Return the places of the leaves that have a batch dimension."""
+        return [place for place, dim in enumerate(self.dims) if dim is not None]
+
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
+    def arguments(self, mapped: Sequence[Tensor]) -> Any:
+        """Return the arguments, with these tensors in place of the mapped ones."""
+        leaves = list(self.leaves)
+        for place, tensor in zip(self.mapped(), mapped, strict=True):
+            leaves[place] = tensor
+        return self.structure.unflatten(leaves)
+
     def after(self, shared: list[Tensor]) -> "Members":
         """Return these members, with a list of tensors that they share as a new first argument."""
-        spec = pytree.tree_structure((shared, *self.spec.unflatten(self.leaves)))
-        return Members(shared + self.leaves, [None] * len(shared) + self.dims, spec, self.numbers)
+        first = Structure(list, range(len(shared)), [LEAF] * len(shared), list)
+        children = [first, *self.structure.children]
+        structure = Structure(tuple, range(len(children)), children, tuple)
+        return Members(
+            shared + self.leaves, [None] * len(shared) + self.dims, structure, self.numbers
+        )
 
-    def _each(self, function: Callable[[Tensor, int], Any]) -> list[Any]:
-        """Map the batched leaves. A tensor that was passed twice stays one tensor."""
-        pairs = list(zip(self.leaves, self.dims, strict=True))
-        distinct = {(id(leaf), dim): leaf for leaf, dim in pairs if dim is not None}
-        mapped = {key: function(leaf, key[1]) for key, leaf in distinct.items()}
-        return [mapped.get((id(leaf), dim), leaf) for leaf, dim in pairs]  # type: ignore[arg-type]
+    def _each(self, function: Callable[[Tensor, int], Any], places: Collection[int]) -> list[Any]:
+        """Map the leaves in these places. A tensor that was passed twice stays one tensor."""
+        leaves, done = list(self.leaves), {}
+        for place in places:
+            leaf, dim = leaves[place], self.dims[place]
+            assert dim is not None
+            if (id(leaf), dim) not in done:
+                done[id(leaf), dim] = function(leaf, dim)
+            leaves[place] = done[id(leaf), dim]
+        return leaves
 
-    def only(self) -> list[Any]:
-        """Return the leaves of a single member, without their batch dimension."""
-        return self._each(Tensor.squeeze)
+    def only(self) -> Any:
+        """Return the arguments of a single member, without their batch dimension."""
+        return self.structure.unflatten(self._each(Tensor.squeeze, self.mapped()))
 
     def in_order(self, order: list[int]) -> "Members":
         """Return copies of the members, rearranged."""
-        index = torch.tensor(order)
-        leaves = self._each(lambda leaf, dim: leaf.index_select(dim, index.to(leaf.device)))
+        index = torch.tensor(order, device="cpu")
+        leaves = self._each(lambda x, dim: x.index_select(dim, index.to(x.device)), self.mapped())
         return replace(self, leaves=leaves, numbers=[self.numbers[i] for i in order])
+
+    def cloned(self, places: Collection[int]) -> "Members":
+        return replace(self, leaves=self._each(lambda leaf, dim: leaf.clone(), places))
+
+    def blank(self) -> "Members":
+        """Return one member of zeros, which shows the outputs' shapes for an empty batch."""
+
+        def zeros(leaf: Tensor, dim: int) -> Tensor:
+            return leaf.new_zeros(*leaf.shape[:dim], 1, *leaf.shape[dim + 1 :])
+
+        return replace(self, leaves=self._each(zeros, self.mapped()), numbers=[0])
 
     def split(self, sizes: list[int]) -> Iterator["Members"]:
         """Yield views of consecutive members. One `split` keeps backward linear in their number."""
-        pieces, start = self._each(lambda leaf, dim: leaf.split(sizes, dim)), 0
+        pieces, start = self._each(lambda leaf, dim: leaf.split(sizes, dim), self.mapped()), 0
         for index, size in enumerate(sizes):
             pairs = zip(pieces, self.dims, strict=True)
             leaves = [each if dim is None else each[index] for each, dim in pairs]
@@ -82,24 +148,16 @@ class Results:
 
     leaves: list[Any]
     dims: list[int | None]
-    spec: Any
+    structure: Structure
 
     @classmethod
     def of(cls, output: Any, out_dims: Any) -> "Results":
         """Match one member's output to `out_dims`."""
-        leaves, spec = pytree.tree_flatten(output)
         if isinstance(output, Tensor) and isinstance(out_dims, tuple) and len(out_dims) == 1:
             out_dims = out_dims[0]
-        is_one = isinstance(out_dims, int)
-        dims: Any = (
-            [out_dims] * len(leaves) if is_one else private.broadcast_to_leaves(out_dims, spec)
-        )
-        if dims is None:
-            raise ValueError(
-                f"out_dims={out_dims} is not compatible with the structure of the output, {spec}."
-            )
-        results = cls(leaves, dims, spec)
-        for place, (leaf, dim) in enumerate(zip(leaves, dims, strict=True)):
+        found = Matched(output, out_dims, is_output=True)
+        results = cls(found.leaves, found.dims, found.structure)
+        for place, (leaf, dim) in enumerate(zip(found.leaves, found.dims, strict=True)):
             if dim is not None and not isinstance(leaf, Tensor):
                 raise ValueError(
                     f"A function under vmap must only return Tensors, but {results.name(place)} is "
@@ -109,7 +167,7 @@ class Results:
 
     def name(self, place: int) -> str:
         """Return what errors call a leaf."""
-        return "the output" + path_of(self.spec, place)
+        return "the output" + spell_path(self.structure.paths()[place])
 
     def stacked(self) -> list[Tensor]:
         return [leaf for leaf, dim in zip(self.leaves, self.dims, strict=True) if dim is not None]
@@ -120,7 +178,7 @@ class Results:
 
     def output(self) -> Any:
         pairs = zip(self.leaves, self.dims, strict=True)
-        return self.spec.unflatten([leaf.movedim(0, dim) if dim else leaf for leaf, dim in pairs])
+        return self.structure.unflatten([x.movedim(0, dim) if dim else x for x, dim in pairs])
 
 
 def joined(parts: list[Results], firsts: list[int]) -> Results:
@@ -137,10 +195,10 @@ def joined(parts: list[Results], firsts: list[int]) -> Results:
 
 
 def _require_alike(one: Results, other: Results, its: str, others: str) -> None:
-    if one.spec != other.spec:
+    if one.structure != other.structure:
         raise ValueError(
-            f"vmap cannot stack the outputs, which have the structure {one.spec} for {its} and "
-            f"{other.spec} for {others}."
+            f"vmap cannot stack the outputs, which have the structure {one.structure} for {its} "
+            f"and {other.structure} for {others}."
         )
     for place, (a, b, dim) in enumerate(zip(one.leaves, other.leaves, one.dims, strict=True)):
         if dim is not None and a.shape[1:] != b.shape[1:]:
@@ -148,21 +206,23 @@ def _require_alike(one: Results, other: Results, its: str, others: str) -> None:
                 f"vmap cannot stack {one.name(place)}, which has shape {tuple(a.shape[1:])} for "
                 f"{its} and {tuple(b.shape[1:])} for {others}. Pad it to one shape, or reduce it."
             )
-        if dim is None and a is not b and _differ(a, b):
+        if dim is None and _differ(a, b):
             raise ValueError(differs_by_member(one.name(place)))
 
 
 def _differ(one: Any, other: Any) -> bool:
+    if one is other:
+        return False
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return known_to_differ(one, other)
-    return type(one) is not type(other) or (one == other) is not True
+    (these, structure), (those, others) = flatten(one), flatten(other)
+    if structure != LEAF:
+        return structure != others or any(map(_differ, these, those))
+    if type(one) is not type(other):
+        return True
+    is_number = isinstance(one, (float, numpy.floating))
+    return not numpy.array_equal(one, other, equal_nan=is_number)
 
 
 def differs_by_member(name: str) -> str:
     return f"The out_dim of {name} is None, but it differs from member to member."
-
-
-def path_of(spec: Any, place: int) -> str:
-    """Return the keys that lead to a leaf, as in `['loss'][0]`."""
-    paths, _ = pytree.tree_flatten_with_path(spec.unflatten(list(range(spec.num_leaves))))
-    return next((pytree.keystr(path) for path, leaf in paths if leaf == place), "")

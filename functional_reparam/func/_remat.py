@@ -1,5 +1,6 @@
 """Activation checkpointing that works under `torch.func`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,19 +9,24 @@ import torch
 from torch import Tensor
 
 from .._base import torch_private as private
-from ._observing import Run
-from ._recompute import Dims, Flat, Replayed, require_callable
+from ._checkpointed import NeedsTorchFunc, checkpointed
+from ._entry import outside_the_graph, require_callable
+from ._recompute import Dims, Flat, call_recomputed
+from ._replayed import Replayed
+from ._stand_ins.mode import with_stand_ins
+from ._stand_ins.style import current_style, in_style
 
 
 def remat(f: Callable[..., Any]) -> Callable[..., Any]:
     """Return `f`, keeping only its arguments for backward and running it again there.
 
     It works under any nesting of `grad`, `vmap`, `jvp` and `backward()`, and `f` may itself call
-    `grad`, as an inner step of MAML does. Random draws and autocast are replayed.
+    `grad`, as an inner step of MAML does. Random draws and autocast are replayed. Outside
+    `torch.func` it takes whatever `torch.utils.checkpoint` takes.
 
     Args:
-        f: A function of pytrees that changes none of its arguments. Every tensor that is
-            differentiated or batched must be among them.
+        f: A function of pytrees that writes none of its tensors. Under `torch.func` it may change
+            no other argument either, and every differentiated or batched tensor must be one.
 
     Raises:
         RuntimeError: When `f` reads a differentiated tensor from its closure, writes into an
@@ -34,16 +40,27 @@ def remat(f: Callable[..., Any]) -> Callable[..., Any]:
     """
     require_callable(f, "remat")
 
-    @functools.wraps(f, updated=())
-    def recomputing(*args: Any, **kwargs: Any) -> Any:
-        # A dual level of forward_ad does not nest, so the tangents must come from this very run.
-        is_dual = private.in_forward_mode() and "Jvp" not in private.torch_func_stack()
-        if is_dual or not torch.is_grad_enabled():
-            return Run([]).call(lambda: f(*args, **kwargs))
-        replayed = Replayed(f, (args, kwargs), "remat")
-        return replayed.call(_WithTorchFunc(), lambda *tensors: replayed(tensors))
+    needs_torch_func = False
 
-    return private.never_traced(recomputing)
+    def recomputing(*args: Any, **kwargs: Any) -> Any:
+        nonlocal needs_torch_func
+        if not torch.is_grad_enabled() or _is_dual():  # Nothing is kept for a backward.
+            call = functools.partial(f, *args, **kwargs)
+            return with_stand_ins(call) if private.in_forward_mode() else call()
+        if not (private.in_torch_func() or needs_torch_func):
+            with contextlib.suppress(NeedsTorchFunc):
+                return checkpointed(f, args, kwargs)
+            needs_torch_func = True
+        replayed = Replayed(f, (args, kwargs), is_eager=False)
+        tensors = replayed.take_tensors()
+        return call_recomputed(_WithTorchFunc(), replayed, lambda *xs: replayed(xs), tensors)
+
+    return outside_the_graph(recomputing, f, "remat")
+
+
+def _is_dual() -> bool:
+    """Return whether `forward_ad` is running, whose tangents must come from the first run."""
+    return private.in_forward_mode() and "Jvp" not in private.torch_func_stack()
 
 
 class _WithTorchFunc:
@@ -55,8 +72,16 @@ class _WithTorchFunc:
         return f(*tensors)
 
     def mapped(self, f: Flat, in_dims: Dims, out_dims: Dims, size: int, randomness: str) -> Flat:
+        generators = current_style().generators
+        if generators is not None and generators.level != len(private.torch_func_stack()) + 1:
+            generators = None  # They belong to another vmap than the one that has just been left.
+
         def member(_: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-            return tuple(f(*tensors))
+            if generators is None:
+                return tuple(f(*tensors))
+            style = current_style()._replace(generators=generators)
+            call = functools.partial(in_style, style, lambda: tuple(f(*tensors)))
+            return generators.run(call, (), private.current_level())
 
         # It is batched even if only its draws are. They were allowed in the first run.
         randomness = "different" if randomness == "different" else "same"
@@ -64,8 +89,20 @@ class _WithTorchFunc:
         return functools.partial(each, torch.empty(size))
 
     def vjp(self, f: Any, xs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
-        _, pull, digest = torch.func.vjp(f, *xs, has_aux=True)  # type: ignore[misc]
-        return pull(tuple(cotangents), retain_graph=False), digest
+        is_used = [False] * len(xs)
+
+        def note_use(place: int, gradient: Tensor | None) -> None:
+            is_used[place] = gradient is not None
+
+        def watched(*xs: Tensor) -> Any:
+            with private.without_function_modes():
+                for place, x in enumerate(xs):
+                    x.register_hook(functools.partial(note_use, place))
+            return f(*xs)
+
+        _, pull, digest = torch.func.vjp(watched, *xs, has_aux=True)  # type: ignore[misc]
+        found = pull(tuple(cotangents), retain_graph=False)  # It has zeros for what is unused.
+        return [each if used else None for each, used in zip(found, is_used, strict=True)], digest
 
     def jvp(self, f: Any, xs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Any:
         # A dual tensor may not overlap itself, as an expanded one does.

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from .._base import torch_private as private
 from .._base.errors import describe
+from .._base.pytrees import Structure, flatten, spell_path
 from .._base.tensors import is_inexact, or_one, widen
-from .._base.torch_private import pytree
-from ._members import Members, path_of
-from ._recompute import require_callable
-from ._vmap import MappedCall
+from ._entry import outside_the_graph, require_callable, require_chunk_size
+from ._mapped_call import MappedCall
+from ._members import Members
+from ._randomness import Randomness, require_randomness
+from ._stand_ins.contract import in_order, order_of
 
 _Tree = TypeVar("_Tree")
 
@@ -25,13 +27,14 @@ def sum_grad(
     *,
     chunk_size: int | None = None,
     max_norm: float | None = None,
-    randomness: str = "error",
+    randomness: Randomness = "error",
 ) -> Callable[..., tuple[Any, Tensor]]:
     """Return a function from `(params, *batch)` to the summed gradient and each member's value.
 
     The gradient is that of `f(params, *member)` in `params`, summed over the members of `batch`,
     which run as under `fr.func.vmap`. Only one chunk's graph and gradients are alive at a time.
-    Both results are constants without a graph. An empty batch gives zeros and no values.
+    Both results have no graph, but a `torch.func` transform around the call differentiates them.
+    An empty batch gives zeros and no values.
 
     Args:
         f: Returns a scalar. It may call `grad`, as a task of MAML does. Keywords are passed on.
@@ -47,20 +50,19 @@ def sum_grad(
         (tensor([0.6000, 0.9000]), tensor([7.0000, 0.1000]))
     """
     require_callable(f, "sum_grad")
-    if chunk_size is not None and (type(chunk_size) is not int or chunk_size < 1):
-        raise ValueError(f"chunk_size must be a positive whole number or None, not {chunk_size!r}.")
+    require_chunk_size(chunk_size)
     is_number = isinstance(max_norm, (int, float)) and not isinstance(max_norm, bool)
     if max_norm is not None and not (is_number and max_norm > 0):
         raise ValueError(f"max_norm must be a positive number or None, not {max_norm!r}.")
-    torch.func.vmap(f, randomness=randomness)  # For its check.
+    require_randomness(randomness)
     warned: set[str] = set()
 
-    @functools.wraps(f, updated=())
     def summed(params: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Tensor]:
-        leaves, spec = pytree.tree_flatten(params)
-        members = Members.of(f, in_dims, batch)
-        _check(leaves, spec, members)
-        leaves = [leaf.detach() for leaf in leaves]
+        leaves, spec = flatten(params)
+        members = Members.of(in_dims, batch)
+        _check(leaves, spec)
+        if not _is_differentiated_again():
+            leaves = [leaf.detach() for leaf in leaves]
         if not len(members):
             return spec.unflatten(list(map(torch.zeros_like, leaves))), leaves[0].new_empty(0)
 
@@ -71,25 +73,26 @@ def sum_grad(
             gradient, found = gradient_and_value(lambda leaves: value(leaves, *member), leaves)
             return list(gradient), found
 
-        call = MappedCall(value if max_norm is None else with_gradient, {}, 0, randomness)
+        call = MappedCall(value if max_norm is None else with_gradient, {}, members, 0, randomness)
         of_chunk = functools.partial(_gradient, call, leaves, max_norm)
         total: list[Tensor] = []
         values = []
-        for gradient, found in call.each(members.chunks(chunk_size), of_chunk):
+        for gradient, found in map(of_chunk, members.chunks(chunk_size)):
             total = [a + b for a, b in zip(total, gradient, strict=True)] if total else gradient
             values.append(found)
             del gradient
-        call.warn_of_loops(warned)
+        call.finish("sum_grad", warned)
         # Also in the leaf's order of memory, which a fused optimizer takes for granted.
         total = [
-            torch.empty_like(leaf).copy_(each) for each, leaf in zip(total, leaves, strict=True)
+            in_order(each.to(leaf.dtype), order_of(leaf))
+            for each, leaf in zip(total, leaves, strict=True)
         ]
         return spec.unflatten(total), torch.cat(values)
 
-    return private.never_traced(summed)
+    return outside_the_graph(summed, f, "sum_grad")
 
 
-def _check(leaves: list[Any], spec: Any, members: Members) -> None:
+def _check(leaves: list[Any], spec: Structure) -> None:
     if not leaves:
         raise ValueError("sum_grad differentiates its first argument, but that holds no tensor.")
     for place, leaf in enumerate(leaves):
@@ -97,14 +100,13 @@ def _check(leaves: list[Any], spec: Any, members: Members) -> None:
             came = leaf.dtype if isinstance(leaf, Tensor) else describe(leaf)
             raise TypeError(
                 f"sum_grad needs floating-point tensors in its first argument, but params"
-                f"{path_of(spec, place)} is {came}. Leave the buffers out of it."
+                f"{spell_path(spec.paths()[place])} is {came}. Leave the buffers out of it."
             )
-    if any(map(private.is_differentiated, [*leaves, *members.tensors()])):
-        raise RuntimeError(
-            "torch.func is differentiating an argument of fr.func.sum_grad, whose result is a "
-            "constant, so that derivative would silently be zero. Detach the argument, or sum "
-            "the result of fr.func.vmap(grad(f))."
-        )
+
+
+def _is_differentiated_again() -> bool:
+    """Return whether a transform around the call may take a derivative of its result."""
+    return not {"Grad", "Jvp"}.isdisjoint(private.torch_func_stack())
 
 
 def _scalar(value: Any) -> Tensor:
@@ -138,6 +140,8 @@ def gradient_and_value(f: Callable[[_Tree], Tensor], leaves: _Tree) -> tuple[_Tr
     `torch.func.grad` would build a graph of its backward too.
     """
     value, pull = torch.func.vjp(f, leaves)[:2]
+    if _is_differentiated_again():
+        return pull(torch.ones_like(value))[0], value
     with torch.no_grad():
         return pull(torch.ones_like(value), retain_graph=False)[0], value.detach()
 
@@ -151,7 +155,7 @@ def _clipped_sum(stacks: Sequence[Tensor], max_norm: float) -> list[Tensor]:
         norms = _norms([row / peak[:, None].to(row.device) for row in rows])
         shares = (max_norm / peak / norms).clamp(max=1)
     else:
-        shares = (max_norm / norms).clamp(max=1)
+        shares = 1 / (norms / max_norm).clamp(min=1)
     pairs = zip(rows, stacks, strict=True)
     return [(shares.to(row) @ row).reshape(stack.shape[1:]) for row, stack in pairs]
 

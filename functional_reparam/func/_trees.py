@@ -36,20 +36,29 @@ class Skeleton:
 
         self._leaves = [_without_tensors(leaf, place_of) for leaf in leaves]
 
-    def filled(self, tensors: Sequence[Tensor]) -> Any:
-        """Return the tree, with these tensors in place of those that were taken out."""
-        leaves = [
-            tensors[leaf] if kind is Tensor else leaf.filled(tensors) if kind else leaf
-            for kind, leaf in self._leaves
-        ]
+    def filled(self, tensors: Sequence[Tensor], as_it_was: bool = False) -> Any:
+        """Return the tree, with these tensors in place of those that were taken out.
+
+        An object that holds no tensor is the very one that was given, unless `as_it_was` asks for
+        a copy from before any change.
+        """
+        leaves = []
+        for kind, leaf in self._leaves:
+            if kind is Tensor:
+                leaves.append(tensors[leaf])
+            else:
+                leaves.append(leaf if kind is None else leaf.filled(tensors, as_it_was))
         return self._spec.unflatten(leaves)
 
     def is_like(self, other: "Skeleton") -> bool:
         """Return whether two trees differ at most in their tensors."""
-        return self._spec == other._spec and all(
-            kind is its_kind and (leaf is its or (kind is not None and leaf == its))
-            for (kind, leaf), (its_kind, its) in zip(self._leaves, other._leaves, strict=True)
-        )
+        pairs = zip(self._leaves, other._leaves, strict=True)
+        return self._spec == other._spec and all(_are_equal(*one, *its) for one, its in pairs)
+
+
+def _are_equal(kind: Any, leaf: Any, other_kind: Any, other: Any) -> bool:
+    has_value = kind is not None or (isinstance(leaf, _ATOMS) and type(leaf) is type(other))
+    return kind is other_kind and (leaf is other or (has_value and bool(leaf == other)))
 
 
 def take_apart(tree: Any) -> tuple[list[Tensor], Skeleton]:
@@ -84,35 +93,63 @@ class _Pickled:
     """An object that pytrees do not open."""
 
     def __init__(self, value: Any, place_of: Callable[[Tensor], int]) -> None:
-        self._kept: list[Any] = []
-        self._tensorless = [value]  # It serves as it is, unless it turns out to hold a tensor.
+        self._whole = _Pickle(value, place_of, lambda part: False)
+        if self._whole.has_tensor:
+            self._sharing = _Pickle(value, place_of, _is_object_without_tensors)
+        else:
+            self._sharing = _Pickle(value, place_of, lambda part: True)
 
-        def reference(part: Any) -> int | None:
-            if isinstance(part, Tensor):
-                self._tensorless = []
-                return place_of(part)
-            if not isinstance(part, _KEPT):
-                return None
-            self._kept.append(part)
-            return -len(self._kept)
-
-        class Pickler(pickle.Pickler):
-            persistent_id = staticmethod(reference)
-
-        file = io.BytesIO()
-        Pickler(file).dump(value)
-        self._bytes = file.getvalue()
-
-    def filled(self, tensors: Sequence[Tensor]) -> Any:
-        if self._tensorless:
-            return self._tensorless[0]
-        kept = self._kept
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, place: int) -> Any:
-                return tensors[place] if place >= 0 else kept[-place - 1]
-
-        return Unpickler(io.BytesIO(self._bytes)).load()
+    def filled(self, tensors: Sequence[Tensor], as_it_was: bool) -> Any:
+        return (self._whole if as_it_was else self._sharing).load(tensors)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Pickled) and self._bytes == other._bytes
+        return isinstance(other, _Pickled) and self._whole.data == other._whole.data
+
+
+def _is_object_without_tensors(part: Any) -> bool:
+    if isinstance(part, (*_ATOMS, list, tuple, dict, set)):
+        return False
+    return not _Pickle(part, lambda tensor: 0, lambda part: False).has_tensor
+
+
+class _Pickle:
+    """A pickle that refers to tensors by their place, and to code and shared parts by identity."""
+
+    def __init__(
+        self, value: Any, place_of: Callable[[Tensor], int], is_shared: Callable[[Any], bool]
+    ) -> None:
+        file = io.BytesIO()
+        pickler = _Pickler(file, place_of, is_shared)
+        pickler.dump(value)
+        self.data, self.kept, self.has_tensor = file.getvalue(), pickler.kept, pickler.has_tensor
+
+    def load(self, tensors: Sequence[Tensor]) -> Any:
+        return _Unpickler(io.BytesIO(self.data), tensors, self.kept).load()
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(
+        self, file: io.BytesIO, place_of: Callable[[Tensor], int], is_shared: Callable[[Any], bool]
+    ) -> None:
+        super().__init__(file)
+        self.place_of, self.is_shared = place_of, is_shared
+        self.kept: list[Any] = []
+        self.has_tensor = False
+
+    def persistent_id(self, part: Any) -> int | None:
+        if isinstance(part, Tensor):
+            self.has_tensor = True
+            return self.place_of(part)
+        if not (isinstance(part, _KEPT) or self.is_shared(part)):
+            return None
+        self.kept.append(part)
+        return -len(self.kept)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, tensors: Sequence[Tensor], kept: list[Any]) -> None:
+        super().__init__(file)
+        self.tensors, self.kept = tensors, kept
+
+    def persistent_load(self, place: int) -> Any:
+        return self.tensors[place] if place >= 0 else self.kept[-place - 1]

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._base.protocol import Context, Field, Tensors
 from .._base.tensors import widen
 from ._matrix import MatrixTransform, diagonal, identity, lifted
+from ._shared import off_mps
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Invertible(MatrixTransform):
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
         exponent = self._exponent(widen(self.matrices(x, ctx)))
         base = self.matrices(own["base"], ctx).to(exponent.dtype)
-        return self.weight(base @ torch.matrix_exp(exponent), ctx).to(x.dtype)
+        return self.weight(base @ off_mps(torch.matrix_exp, exponent), ctx).to(x.dtype)
 
     def recenter(self, x: Tensor, own: Tensors, ctx: Context) -> tuple[Tensor, Tensors]:
         """Return the same weight with `x` at zero."""

@@ -32,6 +32,8 @@ class Module(backend_registration._DummyBackendModule):
     def manual_seed_all(self, seed):
         self.generator.manual_seed(seed ^ 1)
 
+    manual_seed = manual_seed_all
+
     def get_rng_state(self, device=None):
         return self.generator.get_state()
 

@@ -233,3 +233,69 @@ def test_analyses_leave_the_generator_of_the_device_alone():
     fr.prune.groups(model, torch.ones(2, 4, device=DEVICE))
     fr.testing.check_transform(fr.Mask(), torch.eye(2), checks="round_trip")
     assert torch.equal(Module.generator.get_state(), before)
+
+
+@pytest.fixture
+def fused_dropout():
+    """Give the device a dropout kernel that draws otherwise than `bernoulli_`, as CUDA's does."""
+
+    def kernel(x, p, train):
+        kept = torch.rand(x.shape, device=x.device).flip(-1) >= p
+        return x * kept / (1 - p), kept
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("native_dropout", kernel, "PrivateUse1")
+    yield
+    library._destroy()
+
+
+@pytest.mark.parametrize("outer", ["backward", "grad", "jacrev"])
+def test_remat_repeats_dropout(outer, fused_dropout):
+    """The function is linear, so its gradient gives its value back only with the same masks."""
+    model = nn.Sequential(nn.Linear(8, 8, False), nn.Dropout(), nn.Linear(8, 8, False)).to(DEVICE)
+    originals = fr.init(model, {}, requires_grad=False)
+
+    def f(x):
+        value = fr.reparametrize(model, originals, {}, remat=["1"])(x.mT).sum()
+        return value, value
+
+    x = torch.randn(8, 8).to(DEVICE)
+    if outer == "backward":
+        value = f(x.requires_grad_())[0]
+        slope = torch.autograd.grad(value, x)[0]
+    else:
+        slope, value = getattr(torch.func, outer)(f, has_aux=True)(x)
+    assert_close((slope * x).sum(), value, atol=1e-4)
+
+
+def test_remat_takes_an_encoder_layer_in_training(fused_dropout):
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)).to(DEVICE)
+    (params, _), x = fr.init(model, {}), torch.randn(8, 8, 8).to(DEVICE)
+
+    def value(size):
+        torch.manual_seed(1)
+        return fr.reparametrize(model, params, {}, remat="0")(size * x)[..., 0].sum()
+
+    size = torch.ones((), device=DEVICE, requires_grad=True)
+    expected = (value(size + 1e-3) - value(size - 1e-3)) / 2e-3
+    assert_close(torch.autograd.grad(value(size), size)[0], expected, atol=0.1, rtol=0.05)
+
+
+@pytest.mark.parametrize("start", ["cpu", DEVICE])
+def test_the_same_draw_for_a_member_that_runs_alone(start, fused_dropout):
+    def f(x):
+        return nn.functional.dropout(x.to(DEVICE)) + torch.rand(64, device=DEVICE)
+
+    found = fr.func.vmap(f, randomness="same", chunk_size=2)(torch.ones(3, 64, device=start)).cpu()
+    assert torch.equal(found[0], found[1]) and torch.equal(found[0], found[2])
+
+
+def test_a_generator_for_each_member_serves_the_device(fused_dropout):
+    def drawn(seeds, chunk_size=None):
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        mapped = fr.func.vmap(nn.functional.dropout, 0, 0, generators, chunk_size=chunk_size)
+        return mapped(torch.ones(len(seeds), 64, device=DEVICE)).cpu()
+
+    found = drawn([1, 2, 3])
+    assert not torch.equal(found[0], found[1])
+    assert torch.equal(drawn([1, 2, 3], 2), found) and torch.equal(drawn([2])[0], found[1])

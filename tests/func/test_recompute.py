@@ -1,5 +1,6 @@
 """`remat` and `eager` against the plain function and finite differences."""
 
+import functools
 import gc
 import weakref
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from tests.func.helpers import Cube, a_point, counted, looped, wrong_composition
 from tests.measure.derivatives.compositions import compositions
 
 remat, eager, vmap = fr.func.remat, fr.func.eager, fr.func.vmap
+same_jacfwd = functools.partial(jacfwd, randomness="same")
 BOTH = pytest.mark.parametrize("wrap", [remat, eager], ids=["remat", "eager"])
 pytestmark = pytest.mark.filterwarnings("error:fr.func.vmap ran as a loop")
 
@@ -324,3 +326,108 @@ def test_remat_refuses_to_lose_the_gradient_of_what_is_left_behind():
     assert grad(lambda w: remat(f)(w, torch.detach))(torch.ones(())) < 0
     with pytest.raises(RuntimeError, match=r"leaves a tensor.*Return it, or detach it"):
         grad(lambda w: remat(f)(w, torch.neg) + kept[-1])(torch.ones(()))
+
+
+@BOTH
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_an_unused_argument_has_no_gradient(wrap, is_mapped):
+    used, idle = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2, requires_grad=True)
+    f = wrap(lambda used, idle: used.exp())
+    (vmap(f) if is_mapped else f)(used, idle).sum().backward()
+    assert_close(used.grad, used.exp())
+    assert idle.grad is None
+
+
+@pytest.mark.parametrize("f", [Cube.apply, nn.Linear(3, 3), lambda x: x * x.sum().item()])
+def test_under_backward_remat_takes_what_torchs_checkpoint_takes(f):
+    x = torch.randn(3, 3, requires_grad=True)
+    expected = torch.autograd.grad(checkpoint(f, x, use_reentrant=False).sin().sum(), x)
+    assert_close(torch.autograd.grad(remat(f)(x).sin().sum(), x), expected)
+
+
+def test_without_gradients_remat_leaves_the_fused_kernels_alone():
+    layer, x = nn.LSTM(3, 3), torch.randn(3, 3, 3)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        remat(layer)(x)
+    assert "aten::lstm" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("outer", ["backward", "grad"])
+def test_remat_repeats_an_adapters_dropout_after_a_batch_first_lstm(outer):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.head = nn.LSTM(4, 4, batch_first=True), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.head(self.lstm(x)[0])
+
+    model, transforms = nn.Sequential(Block()).double(), {"0.head.weight": fr.LoRA(2, dropout=0.5)}
+    (params, buffers), x = fr.init(model, transforms), torch.randn(4, 4, 4).double()
+    params = fr.apply(lambda each: torch.randn_like(each.detach()), params)
+
+    def loss(size):
+        torch.manual_seed(1)
+        scaled = {key: size * value for key, value in params.items()}
+        return fr.reparametrize(model, (scaled, buffers), transforms, remat="0")(x).sin().sum()
+
+    size = torch.ones((), dtype=torch.double, requires_grad=outer == "backward")
+    found = grad(loss)(size) if outer == "grad" else torch.autograd.grad(loss(size), size)[0]
+    assert_close(found, (loss(size + 1e-6) - loss(size - 1e-6)) / 2e-6, atol=1e-6, rtol=1e-6)
+
+
+def test_remat_under_autocast_gives_the_plain_gradient():
+    model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True))
+    params, _ = fr.init(model, {}, requires_grad=False)
+
+    @torch.autocast("cpu", torch.bfloat16)
+    def loss(x, blocks):
+        return fr.reparametrize(model, params, {}, remat=blocks)(x).sin().sum()
+
+    for x in 3 * torch.randn(5, 2, 8, 16):
+        assert_close(grad(loss)(x, "0"), grad(loss)(x, ()), atol=0.03, rtol=0.03)
+
+
+def test_a_changed_closure_shows_beside_an_infinite_result():
+    scale, x = [1.0], torch.ones(3, requires_grad=True)
+    logits = remat(lambda x: (x * scale[0]).sin() + torch.tensor([0, 0, -torch.inf]))(x)
+    scale[0] = 2.0
+    with pytest.raises(RuntimeError, match="another result"):
+        logits[0].backward()
+
+
+def test_remat_takes_torchs_functional_call_of_a_recurrent_layer():
+    layer, x = nn.GRU(3, 3), torch.randn(3, 3)
+    params = {key: value.detach() for key, value in layer.named_parameters()}
+
+    def loss(params):
+        return functional_call(layer, {k: v.sin() for k, v in params.items()}, x)[0].sum()
+
+    assert_close(grad(remat(loss))(params), grad(loss)(params))
+
+
+def test_a_python_result_of_eager_is_each_members_own():
+    best, rows = eager(lambda x: int(x.numpy().argmax())), torch.eye(3)
+    with pytest.warns(UserWarning, match="ran as a loop"):
+        assert_close(vmap(lambda x: x[best(x)])(rows), torch.ones(3))
+
+
+def test_eager_has_gradients_in_inference_mode():
+    with torch.inference_mode():
+        assert_close(
+            grad(eager(lambda x: Cube.apply(x).sum()))(torch.ones(2)), torch.full([2], 3.0)
+        )
+
+
+@BOTH
+@pytest.mark.parametrize("outer", [jacrev, same_jacfwd, lambda f: same_jacfwd(jacrev(f))])
+@pytest.mark.parametrize("draw", [F.dropout, lambda x: x * torch.randn_like(x)])
+def test_a_transposed_tensor_gets_the_draws_of_a_plain_call(wrap, outer, draw):
+    def f(x):
+        return draw(x).sin().sum()
+
+    x = torch.randn(5, 5).T
+    torch.manual_seed(1)
+    noise = draw(torch.ones_like(x))
+    torch.manual_seed(1)
+    assert_close(outer(wrap(f))(x), outer(lambda x: (x * noise).sin().sum())(x))

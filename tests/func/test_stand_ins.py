@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.func import grad, grad_and_value, hessian, jacfwd, jacrev, jvp
 from torch.nn import functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.testing import assert_close
 
 import functional_reparam as fr
@@ -199,3 +200,55 @@ def test_a_norm_whose_cotangent_alone_is_differentiated_twice(norm):
     step = torch.randn_like(head)
     expected = (total(head + 1e-6 * step) - total(head - 1e-6 * step)) / 2e-6
     assert_close((grad(total)(head) * step).sum(), expected, atol=1e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize("make", [causal_lower_right, causal_upper_left])
+def test_attention_with_torchs_causal_bias(make):
+    keys = torch.randn(1, 3, 5, 3).double()
+
+    def f(queries):
+        return F.scaled_dot_product_attention(queries, keys, keys, make(3, 5))
+
+    assert_as_in_a_loop(f, torch.randn(3, 1, 3, 3, 3).double())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_attention_under_autocast_adds_up_in_single_precision(dtype):
+    def f(x):
+        return F.scaled_dot_product_attention(x, x.flip(1), x.sin())
+
+    x = (60 * torch.randn(3, 1, 2, 16, 32)).to(dtype).float()
+    with torch.autocast("cpu", dtype):
+        assert_close(vmap(f)(x), looped(f, x), atol=0.02, rtol=0.02)
+
+
+@pytest.mark.parametrize("matrix", [2 * torch.eye(3), torch.ones(3, 3), torch.zeros(3, 3)])
+def test_the_hessian_of_a_determinant_where_singular_values_repeat(matrix):
+    def by_formula(a):
+        return a[0] @ torch.linalg.cross(a[1], a[2])
+
+    assert_close(hessian(in_module(torch.det))(matrix), hessian(by_formula)(matrix))
+
+
+@pytest.mark.parametrize("dim", [0, -2, None])
+def test_torchs_weight_norm(dim):
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(3, 3, 3), dim=dim)
+    assert_close(vmap(layer)(x := torch.randn(3, 3, 3)), looped(layer, x))
+
+
+def test_forward_mode_through_a_custom_operator_names_eager():
+    @torch.library.custom_op("functional_reparam_tests::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    double.register_autograd(lambda ctx, gradient: 2 * gradient)
+    with pytest.raises(RuntimeError, match=r"fr\.func\.eager"):
+        jacfwd(in_module(double))(torch.ones(2))
+    assert_close(jacfwd(in_module(fr.func.eager(double)))(torch.ones(2)), 2 * torch.eye(2))
+
+
+def test_a_search_in_a_codebook_holds_no_differences():
+    x, codes = torch.randn(2, 50, 64), torch.randn(50, 64)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        vmap(lambda x: torch.cdist(x, codes).argmin(-1))(x)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * x.nbytes

@@ -1,12 +1,13 @@
 """`sum_grad` against a Python loop with ordinary autograd."""
 
+import functools
 import weakref
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.func import grad
+from torch.func import grad, jacfwd
 from torch.nn import functional as F
 from torch.testing import assert_close
 
@@ -140,10 +141,6 @@ def test_one_chunk_is_alive_at_a_time(max_norm):
         (lambda: sum_grad(torch.mul)(torch.ones(2), torch.ones(3)), r"scalar, not .* \(2,\)"),
         (lambda: sum_grad(loss)({"m": torch.ones(1).bool()}, torch.ones(3)), r"params\['m'\]"),
         (lambda: sum_grad(loss)({}, torch.ones(3)), "holds no tensor"),
-        (
-            lambda: grad(lambda w: sum_grad(torch.mul)(w, torch.ones(3))[0])(torch.ones(())),
-            "silently be zero",
-        ),
     ],
 )
 def test_bad_input(call, words):
@@ -154,3 +151,28 @@ def test_bad_input(call, words):
 def test_a_gradient_is_laid_out_as_its_parameter_is():
     gradient, _ = sum_grad(lambda w, x: (w.T * x).sum())(torch.ones(3, 4), torch.ones(5, 4, 3))
     assert gradient.is_contiguous()
+
+
+@pytest.mark.parametrize("outer", [grad, jacfwd])
+@pytest.mark.parametrize("max_norm", [None, 0.5])
+@pytest.mark.parametrize("route", ["params", "batch", "keyword", "closure"])
+def test_an_outer_derivative_passes_through(route, max_norm, outer):
+    params, (x, mask) = case()
+    params = fr.apply(torch.detach, params)
+
+    def total(scale):
+        moved = {key: value * scale for key, value in params.items()}
+        f = functools.partial(loss, scale=scale) if route == "closure" else loss
+        keywords = {"scale": scale} if route == "keyword" else {}
+        gradient, values = sum_grad(f, chunk_size=2, max_norm=max_norm)(
+            moved if route == "params" else params,
+            x * scale if route == "batch" else x,
+            mask,
+            **keywords,
+        )
+        return gradient["w"].sin().sum() + values.sum()
+
+    at = torch.tensor(1.0).double()
+    expected = (total(at + 1e-6) - total(at - 1e-6)) / 2e-6
+    assert expected.abs() > 0.01
+    assert_close(outer(total)(at), expected, atol=1e-6, rtol=1e-6)

@@ -1,10 +1,13 @@
 """`fr.func.vmap` against a Python loop, and against torch's where that one works."""
 
 import random
+import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -13,6 +16,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import functional_reparam as fr
+from tests.call.helpers import interrupted
 from tests.func.helpers import (
     READS,
     SIGNS,
@@ -276,13 +280,13 @@ def test_dropout_before_a_branch_on_data_still_runs_in_groups():
     )
 
 
-def test_pythons_generator_is_shared_unless_the_draws_must_differ():
-    def f(x):
-        return branching(x) * 0 + random.random()
-
-    assert len(vmap(f)(ROWS).unique()) == 1
-    with pytest.warns(UserWarning, match="Python's or numpy's"):
-        assert len(vmap(f, randomness="different")(ROWS).unique()) == 5
+@pytest.mark.parametrize("chunk_size", [None, 1, 2])
+@pytest.mark.parametrize("draw", [random.random, np.random.rand], ids=["Python", "numpy"])
+@pytest.mark.parametrize(("randomness", "count"), [("error", 5), ("different", 5), ("same", 1)])
+@pytest.mark.filterwarnings("ignore:.*Python's or numpy's")
+def test_members_share_a_draw_of_python_or_numpy_only_if_asked(randomness, count, draw, chunk_size):
+    mapped = vmap(lambda x: branching(x) * 0 + draw(), 0, 0, randomness, chunk_size=chunk_size)
+    assert len(mapped(ROWS).unique()) == count
 
 
 @pytest.mark.filterwarnings("ignore:fr.func.vmap")
@@ -337,3 +341,58 @@ def test_no_mode_or_level_is_left_behind():
         vmap(lambda x: branching(x) + 1 / 0)(ROWS)
     assert not torch.overrides.has_torch_function((ROWS,))
     assert not torch._C._are_functorch_transforms_active()
+
+
+def test_a_read_that_parts_all_members_warns_with_its_line():
+    def f(x):
+        return x * x.sum().item()
+
+    with pytest.warns(UserWarning, match=r"test_vmap.py:\d+ reads a value.*item\(\)") as caught:
+        vmap(f)(ROWS)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:fr.func.vmap ran as a loop")
+@pytest.mark.parametrize("chunk_size", [None, 2, 1])
+def test_a_modules_backward_hook_sees_each_members_gradient(chunk_size):
+    layer = nn.Linear(3, 3)
+    layer.register_full_backward_pre_hook(lambda _, out: (out[0] / out[0].norm(),))
+    found, expected = (
+        torch.autograd.grad(each.sin().sum(), layer.weight)
+        for each in (vmap(layer, chunk_size=chunk_size)(ROWS), looped(layer, ROWS))
+    )
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize("name", ["BertModel", "LlamaModel"])
+def test_a_padded_batch_of_transformers_runs_as_one_group(name):
+    kind = getattr(transformers, name)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 8}
+    model = kind(kind.config_class(num_hidden_layers=1, **sizes)).eval()
+    f = counted(lambda tokens, mask: model(tokens[None], mask[None])[0])
+    batch = torch.randint(8, (4, 4)), torch.ones(4, 4, dtype=torch.long).tril()
+    found = vmap(f)(*batch)
+    assert f.calls == 1
+    assert_close(found, looped(f, *batch))
+
+
+def test_an_interrupt_leaves_torch_func_on():
+    """Were it left off, `grad` would give zeros. A notebook keeps the traceback alive."""
+
+    def job():
+        try:
+            vmap(branching)(ROWS[:3])
+        except KeyboardInterrupt as interrupt:
+            kept.append(interrupt)
+
+    def attempt(at):
+        interrupted(job, at)
+        slopes.append(grad(torch.sum)(torch.ones(1)))
+
+    kept, slopes = [], []
+    for at in range(0, 4000, 41):  # Each in a thread, which takes torch's own leftovers with it.
+        thread = threading.Thread(target=attempt, args=(at,))
+        thread.start()
+        thread.join()
+    assert len(kept) > 20
+    assert_close(torch.cat(slopes), torch.ones(98))

@@ -71,8 +71,8 @@ def test_training_equals_the_functional_loop(name, transform):
     train(net, batches)
     expected = train_purely(model, originals, transforms, batches)
     assert_close(dict(net.state_dict()), expected, rtol=1e-4, atol=1e-5)
-    assert dict(net.named_parameters()).keys() == originals[0].keys()
-    assert dict(net.named_buffers()).keys() == originals[1].keys()
+    trained = {key for key, value in net.named_parameters() if value.requires_grad}
+    assert trained == originals[0].keys()
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(weight.grad is None for weight in model.parameters())
     with torch.no_grad():
@@ -130,10 +130,10 @@ def test_originals_that_share_the_modules_memory_never_write_it():
     transforms, before = {"0.weight": fr.LoRA(1)}, copy.deepcopy(model.state_dict())
     params, buffers = fr.init(model, transforms, copy=False)
     net = fr.as_module(model, (params | {"1.bias": model[1].bias}, buffers), transforms)
-    assert net.get_buffer("0.weight").data_ptr() == model[0].weight.data_ptr()
+    assert net.get_parameter("0.weight").data_ptr() == model[0].weight.data_ptr()
     train(net, torch.randn(2, 5, 3))
     net.load_state_dict({key: value + 1 for key, value in net.state_dict().items()})
-    assert_close(net.get_buffer("0.weight"), before["0.weight"] + 1)
+    assert_close(net.get_parameter("0.weight"), before["0.weight"] + 1)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.tensors import tensors_in
-from ..._base.torch_private import after_backward, never_traced
+from ..._base.torch_private import after_backward, never_traced, without_batching
 from .references import slots_of
 
 _LISTS = (list, set, deque)
@@ -83,8 +83,9 @@ class Collectors:
 
         kept = [value for entries in self._held for value in entries.values()]
         for tensor in tensors_in([output, [value for value in kept if isinstance(value, Tensor)]]):
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.register_prehook(when_reached)
+            node = without_batching(tensor).grad_fn
+            if node is not None:
+                node.register_prehook(when_reached)
 
     def _back(self, value: object) -> Any:
         return self._originals.get(id(value), value)

@@ -8,7 +8,6 @@ are watched, and each weight is followed through the views and casts on its way 
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, cast
 
 import optree
@@ -19,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._base.protocol import Tensors
 from ...func._stand_ins import recurrent
-from ...func._stand_ins.attention import attention_with
+from ...func._stand_ins.attention import open_multi_head_attention
 from ...func._stand_ins.products import by_expert
 from .batches import call
 from .padding import Padding
@@ -128,7 +127,7 @@ class Watcher(TorchFunctionMode):
         if func in _OPENED:
             with self:
                 result = _OPENED[func](*args, **kwargs)
-            if self.padding is not None and func in recurrent.REPLACEMENTS and args[0].ndim == 3:
+            if self.padding is not None and func in _RECURRENT and args[0].ndim == 3:
                 self.padding.follow_steps(args[0], *result)
             return result
         result = func(*args, **kwargs)
@@ -240,9 +239,5 @@ def _is_lookup(func: Any, args: Any) -> bool:
 
 
 # Operations that hide their products, and versions of them that do not.
-_OPENED: dict[Any, Callable[..., Any]] = recurrent.REPLACEMENTS | {
-    # This copy does not hand itself to the mode once more.
-    functional.multi_head_attention_forward: partial(
-        attention_with, {"has_torch_function": lambda tensors: False}
-    )
-}
+_RECURRENT = {func: stand_in.plain for func, stand_in in recurrent.REPLACEMENTS.items()}
+_OPENED = _RECURRENT | {functional.multi_head_attention_forward: open_multi_head_attention}

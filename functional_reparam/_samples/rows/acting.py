@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base import torch_private as private
 from ..._base.product import Product
 from ..._base.protocol import Tensors
-from ..._modules.operations import Convolution
 from ..._weights.deferred.acting import as_product
 from ..._weights.deferred.readers import Absent
 from ..._weights.deferred.weight import Deferred
+from ...func._stand_ins.mode import with_stand_ins
 from .by_member import by_row, cut_gradient
 from .locators import Locator
 from .members import Choice, member_keys, no_weight
@@ -71,27 +72,25 @@ class ByRow(Deferred):
         index = choice.index.to(plain.device)
         if not choice.has_base:
             members = {key: stack.index_select(0, index) for key, stack in stacks.items()}
-            return place.join(_each_row(one_row, x, members, inputs, plain))
+            return place.join(_each_row(one_row, members, inputs, plain))
         # A row without adapters runs a member that is in use, and no gradient leaves it.
         is_adapted = index >= 0
         used = torch.where(is_adapted, index, index.max()).clamp(min=0)
         members = {key: cut_gradient(stack[used], is_adapted) for key, stack in stacks.items()}
         members = {key: value.where(is_adapted.any(), 1) for key, value in members.items()}
         adapted = _each_row(
-            one_row, x, members, cut_gradient(inputs, is_adapted), cut_gradient(plain, is_adapted)
+            one_row, members, cut_gradient(inputs, is_adapted), cut_gradient(plain, is_adapted)
         )
         return place.join(torch.where(by_row(is_adapted, plain), adapted, plain))
 
 
 def _each_row(
-    one_row: Callable[..., Tensor], x: Product, members: Tensors, inputs: Tensor, plain: Tensor
+    one_row: Callable[..., Tensor], members: Tensors, inputs: Tensor, plain: Tensor
 ) -> Tensor:
-    # Under vmap, autocast casts only some of a convolution's arguments.
-    if isinstance(x.layer, Convolution) and torch.is_autocast_enabled(plain.device.type):
-        own = [{key: value[row] for key, value in members.items()} for row in range(len(plain))]
-        return torch.stack(list(map(one_row, own, inputs, plain)))
-    output = torch.func.vmap(one_row, randomness="different")(members, inputs, plain)
-    return output.to(plain.dtype)  # Under vmap, autocast does not cast the bias of `linear`.
+    mapped = torch.func.vmap(one_row, randomness="different")
+    if not private.is_any_autocast_on() or torch.compiler.is_compiling():
+        return mapped(members, inputs, plain).to(plain.dtype)
+    return with_stand_ins(lambda: mapped(members, inputs, plain))  # vmap alone misleads autocast.
 
 
 class _Known(Product):

@@ -1,7 +1,5 @@
 """Attention from plain operators."""
 
-from collections.abc import Callable
-from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -11,12 +9,24 @@ from torch.nn import functional
 
 from ..._base import torch_private as private
 from ..._base.tensors import tensors_in
+from .contract import StandIn
+from .derivatives import has_only_one_gradient
+from .draws import dropout, must_order_draws
 
 
-def _fused_kernel_serves(*tensors: Tensor | None) -> bool:
-    """Return whether the fused kernels will do. They have one reverse derivative and no other."""
-    is_reverse = private.torch_func_stack() in ([], ["Grad"]) and not private.in_forward_mode()
-    return is_reverse and private.at_most_first_order(tensors_in(tensors))
+def _is_needed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    *args: Any,
+    **kwargs: Any,
+) -> bool:
+    """Return False where the fused kernels will do. They draw numbers that nothing can repeat."""
+    if dropout_p and must_order_draws():
+        return True
+    return not has_only_one_gradient(tensors_in((query, key, value, attn_mask)))
 
 
 def _attention(
@@ -25,36 +35,37 @@ def _attention(
     value: Tensor,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
-    *args: Any,
-    **kwargs: Any,
+    is_causal: bool = False,
+    **options: Any,
 ) -> Tensor:
-    # A fused kernel draws other numbers, so a recomputation could not repeat its dropout.
-    if not dropout_p and _fused_kernel_serves(query, key, value, attn_mask):
-        fused = functional.scaled_dot_product_attention
-        return fused(query, key, value, attn_mask, dropout_p, *args, **kwargs)
-    device = query.device.type
-    if device != "meta" and torch.is_autocast_enabled(device) and query.dtype != torch.float64:
-        query, key, value = (t.to(torch.get_autocast_dtype(device)) for t in (query, key, value))
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
     if attn_mask is not None:
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+        if is_causal:  # The fused kernels take both, and the plain one only one.
+            sizes = query.shape[-2], key.shape[-2]
+            is_later = torch.ones(sizes, dtype=torch.bool, device=query.device).triu(1)
+            attn_mask, is_causal = torch.where(is_later, -torch.inf, attn_mask), False
         # The kernel adds the mask to the scores in place, so they must be batched wherever it is.
         query = query + attn_mask.new_zeros((), dtype=query.dtype)
-    return private.composite_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+    if not (dropout_p and must_order_draws()):
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
+        return private.composite_attention(*arguments, **options)[0]
+    # Given values of no width, the kernel computes the weights alone.
+    arguments = query, key, value[..., :0], attn_mask, 0.0, is_causal
+    weights = private.composite_attention(*arguments, **options)[1]
+    if options.get("enable_gqa"):
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    return dropout(weights, dropout_p) @ value
 
 
-def attention_with(names: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Run a copy of torch's multi-head attention, in which these global names are replaced."""
-    fused: Any = functional.multi_head_attention_forward
-    scope = fused.__globals__ | names
-    return FunctionType(fused.__code__, scope, None, fused.__defaults__)(*args, **kwargs)
+def open_multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """Run a copy of torch's function that does not hand itself to the mode once more."""
+    whole: Any = functional.multi_head_attention_forward
+    scope = whole.__globals__ | {"has_torch_function": lambda tensors: False}
+    return FunctionType(whole.__code__, scope, None, whole.__defaults__)(*args, **kwargs)
 
 
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    functional.scaled_dot_product_attention: _attention,
-    # A mode is off inside a function that it intercepts.
-    functional.multi_head_attention_forward: partial(
-        attention_with, {"scaled_dot_product_attention": _attention}
-    ),
-    private.MASK_IS_LEFT_ALIGNED: lambda *args: False,
+REPLACEMENTS: dict[Any, StandIn] = {
+    functional.scaled_dot_product_attention: StandIn(_attention, _is_needed),
+    private.MASK_IS_LEFT_ALIGNED: StandIn(lambda *args: False, is_checked=False),
 }

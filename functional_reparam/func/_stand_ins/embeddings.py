@@ -1,6 +1,5 @@
 """Embeddings and bags of them, with the signatures of torch's functions."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._base import torch_private as private
-from ..._base.tensors import or_one
+from ..._base.tensors import or_one, widen
+from .contract import StandIn, require
 
 
 def without_gradient(x: Tensor) -> Tensor:
@@ -39,6 +39,9 @@ def _embedding(
     if max_norm is not None:
         _limit_norms(input, weight, max_norm, norm_type)
     is_batched = bool(private.batch_levels(input))
+    if is_batched and private.batch_levels(weight):
+        # torch joins the members' tables, so a token beyond one would read the next. This raises.
+        functional.embedding(input, torch.empty(len(weight), 1, device=weight.device))
     by_member = scale_grad_by_freq and is_batched  # torch would count the tokens of all members.
     by_all = scale_grad_by_freq and not by_member
     output = functional.embedding(input, weight, padding_idx, None, norm_type, by_all, sparse)
@@ -74,9 +77,7 @@ def _embedding_bag(
     if max_norm is not None:
         _limit_norms(input, weight, max_norm, norm_type)
     shares = per_sample_weights
-    is_valid = input.ndim == (2 if offsets is None else 1) and mode in ("sum", "mean", "max")
-    is_valid = is_valid and (shares is None or (mode == "sum" and shares.shape == input.shape))
-    if sparse or scale_grad_by_freq or input.is_nested or not (is_valid and input.numel()):
+    if sparse or scale_grad_by_freq or not input.numel():
         options = scale_grad_by_freq, mode, sparse, shares, include_last_offset, padding_idx
         return functional.embedding_bag(input, weight, offsets, None, norm_type, *options)
 
@@ -85,10 +86,13 @@ def _embedding_bag(
         count, bags = len(input), places // input.shape[1]
     else:
         count = len(offsets) - 1 if include_last_offset else len(offsets)
+        ends = functional.pad(offsets, (0, 1), value=len(tokens))
+        require(ends[0] == 0, "The first of a bag's offsets must be 0.")
+        require(ends[:-1] <= ends[1:], "The offsets of bags must rise, and lie within the input.")
         bags = torch.searchsorted(offsets.long().contiguous(), places, right=True) - 1
     if padding_idx is not None:
         bags = torch.where(tokens == padding_idx % len(weight), count, bags)
-    rows = functional.embedding(tokens, weight)
+    rows = widen(_embedding(tokens, weight))  # On CUDA, scatter_add sums in the dtype given.
     rows = rows if shares is None else rows * shares.reshape(-1, 1)
     return _reduce_bags(rows, bags, count + 1, mode)[:count]  # The last holds what is in no bag.
 
@@ -111,7 +115,7 @@ def _reduce_bags(rows: Tensor, bags: Tensor, count: int, mode: str) -> Tensor:
     )
 
 
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    functional.embedding: _embedding,
-    functional.embedding_bag: _embedding_bag,
+REPLACEMENTS: dict[Any, StandIn] = {
+    functional.embedding: StandIn(_embedding, is_checked=False),
+    functional.embedding_bag: StandIn(_embedding_bag),
 }

@@ -1,6 +1,5 @@
 """Losses from plain operators, where torch's lack a derivative or a batching rule."""
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,16 +10,16 @@ from torch.nn import functional
 
 from ..._base import torch_private as private
 from ..._base.tensors import widen
+from .contract import StandIn, require
 
 # Stands for log(0), whose derivatives would be NaN.
 _IMPOSSIBLE = -1e30
 
 
 def _huber(input: Tensor, target: Tensor, delta: float, weight: Tensor | None = None) -> Tensor:
-    if delta <= 0:
-        raise RuntimeError(f"huber_loss needs a positive delta, not {delta}.")
     error = input - target
-    losses = torch.where(error.abs() < delta, error * error / 2, delta * (error.abs() - delta / 2))
+    clipped = error.clamp(-delta, delta)
+    losses = clipped * (error - clipped / 2)
     return losses if weight is None else losses * weight
 
 
@@ -36,8 +35,7 @@ def _hinge_embedding(input: Tensor, target: Tensor, margin: float) -> Tensor:
 def _multi_margin(
     input: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None
 ) -> Tensor:
-    if p not in (1, 2):
-        raise ValueError(f"multi_margin_loss takes p=1 or p=2, not {p}.")
+    input = torch.atleast_1d(input)
     index = target.reshape(*input.shape[:-1], 1)
     shortfalls = (margin - input.gather(-1, index) + input).relu() ** p
     losses = shortfalls.scatter(-1, index, 0.0).mean(-1)
@@ -45,6 +43,8 @@ def _multi_margin(
 
 
 def _multilabel_margin(input: Tensor, target: Tensor) -> Tensor:
+    input, target = torch.atleast_1d(input), torch.atleast_1d(target)
+    require((target >= -1) & (target < input.shape[-1]), "A target of the loss is out of range.")
     is_listed, index = (target >= 0).cumprod(-1), target.clamp(min=0)
     is_other = torch.zeros_like(is_listed).scatter_add(-1, index, is_listed) == 0
     shortfalls = (1 - input.gather(-1, index)[..., None] + input[..., None, :]).relu()
@@ -52,16 +52,13 @@ def _multilabel_margin(input: Tensor, target: Tensor) -> Tensor:
 
 
 def _reduced(losses: Tensor, reduction: str) -> Tensor:
-    if reduction not in ("none", "mean", "sum"):
-        raise ValueError(f"{reduction} is not a valid value for reduction")
     return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
 
 
-def _with_reduction(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) -> Any:
+def _with_reduction(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) -> StandIn:
     """Give `plain`, which returns one loss for each entry, the signature of `fused`."""
     signature = inspect.signature(fused)
 
-    @functools.wraps(fused)
     def loss(*args: Any, **kwargs: Any) -> Tensor:
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
@@ -69,15 +66,10 @@ def _with_reduction(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) 
         deprecated = [given.pop(name, None) for name in ("size_average", "reduce")]
         if deprecated != [None, None]:
             return fused(*args, **kwargs)
-        reduction, given["input"] = given.pop("reduction"), _autocast(given["input"])
+        reduction, given["input"] = given.pop("reduction"), widen(given["input"])
         return _reduced(plain(**given), reduction)
 
-    return loss
-
-
-def _autocast(x: Tensor) -> Tensor:
-    """Cast to single precision under autocast, as torch does for losses."""
-    return widen(x) if not x.is_meta and torch.is_autocast_enabled(x.device.type) else x
+    return StandIn(loss)
 
 
 def _ctc(
@@ -90,19 +82,18 @@ def _ctc(
     zero_infinity: bool = False,
 ) -> Tensor:
     is_single, device = log_probs.ndim == 2, log_probs.device
-    scores = _autocast(log_probs[:, None] if is_single else log_probs)
+    scores = widen(log_probs[:, None] if is_single else log_probs)
     steps, sizes = (
         torch.as_tensor(n).to(device).reshape(-1) for n in (input_lengths, target_lengths)
     )
     targets = targets.to(device).long()
     targets = targets[None] if is_single and targets.ndim == 1 else targets
-    # `gather` is the check of the lengths, since it needs no value on the host.
-    torch.arange(len(scores) + 1, device=device).gather(0, steps.long())
-    places = torch.arange(targets.shape[-1], device=device)
+    require((steps >= 0) & (steps <= len(scores)), "An input length of ctc_loss is out of range.")
+    fits = sizes.sum() == len(targets) if targets.ndim == 1 else sizes <= targets.shape[-1]
+    require(fits & (sizes >= 0), "The target lengths of ctc_loss do not fit its targets.")
     if targets.ndim == 1:  # All sequences in a row.
-        with private.without_modes_or_transforms():
-            longest = int(private.unwrapped(sizes).max())
-        places = (sizes.cumsum(0) - sizes)[:, None] + places[:longest]
+        longest = private.hidden(lambda: int(private.unwrapped(sizes).max()))()
+        places = (sizes.cumsum(0) - sizes)[:, None] + torch.arange(longest, device=device)
         targets = targets[places.clamp(max=len(targets) - 1)]
     is_label = torch.arange(targets.shape[-1], device=device) < sizes[:, None]
     losses = -_alignments(scores, torch.where(is_label, targets, blank), steps, sizes, blank)
@@ -148,4 +139,4 @@ _PLAIN: dict[Any, Callable[..., Tensor]] = {
     functional.multilabel_margin_loss: _multilabel_margin,
 }
 REPLACEMENTS = {fused: _with_reduction(fused, plain) for fused, plain in _PLAIN.items()}
-REPLACEMENTS[functional.ctc_loss] = _ctc
+REPLACEMENTS[functional.ctc_loss] = StandIn(_ctc)

@@ -15,7 +15,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._base import torch_private as private
-from ..._base.tensors import tensors_in, widen
+from ..._base.tensors import squared, tensors_in, widen
+from .contract import StandIn
+from .derivatives import has_higher_derivatives
+from .style import current_style, is_transformed
 
 
 def _normalised(
@@ -69,10 +72,9 @@ def _by_channel(
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    others = [each for each in range(v.ndim) if each != dim]  # -1 means the whole tensor.
-    squares = widen(v) * widen(v)
-    total = squares.sum(others, keepdim=True) if others else squares
-    return (v * (g * total.rsqrt())).to(v.dtype)
+    others = [each for each in range(v.ndim) if dim == -1 or each != dim % v.ndim]
+    total = squared(v).sum(others, keepdim=True) if others else squared(v)
+    return v * (g * total.rsqrt())
 
 
 def _with_ordered_gradient(output: Tensor, fused: Callable[..., Tensor]) -> Tensor:
@@ -85,15 +87,46 @@ def _with_ordered_gradient(output: Tensor, fused: Callable[..., Tensor]) -> Tens
     return output.reshape(-1).view_as(output) if is_one_image and output.is_cpu else output
 
 
-def _beyond_first_order(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) -> Any:
+def _needs_plain(tensors: list[Tensor]) -> bool:
+    dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    # Under vmap the backward fails on mixed dtypes. In half precision the two ways round apart.
+    is_half = not dtypes.isdisjoint([torch.float16, torch.bfloat16])
+    return (
+        len(dtypes) > 1
+        or (is_half and current_style().is_repeated)
+        or has_higher_derivatives(tensors)
+    )
+
+
+def _stand_in(fused: Callable[..., Tensor], plain: Callable[..., Tensor]) -> StandIn:
+    checked = StandIn(plain, casts=False)
+
     def chosen(*args: Any, **kwargs: Any) -> Tensor:
-        # Under vmap alone, ordinary autograd records the fused kernel, and has its derivatives.
-        only_batched = set(private.torch_func_stack()) == {"Vmap"} and not private.in_forward_mode()
-        is_right = only_batched or private.count_derivatives(tensors_in((args, kwargs))) <= 1
-        output = (fused if is_right else plain)(*args, **kwargs)
+        if _needs_plain(list(tensors_in((args, kwargs)))) and is_transformed():
+            output = checked.run(fused, args, kwargs)
+        else:
+            output = fused(*args, **kwargs)
         return output if plain is _layer_norm else _with_ordered_gradient(output, fused)
 
-    return chosen
+    return StandIn(chosen, is_checked=False)
+
+
+def _with_statistics(native: Callable[..., Any], plain: Callable[..., Tensor]) -> StandIn:
+    """Stand in for the spelling that returns the mean and the inverse deviation too."""
+
+    def all_three(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        copies = private.pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
+        statistics = native(*copies[0], **copies[1])[1:]
+        return plain(*args, **kwargs), *statistics
+
+    def is_needed(*args: Any, **kwargs: Any) -> bool:
+        return has_higher_derivatives(list(tensors_in((args, kwargs))))
+
+    return StandIn(all_three, is_needed, is_checked=False)
+
+
+def _batch_norm(*args: Any, **kwargs: Any) -> Tensor:
+    return _by_channel(torch.batch_norm, True, *args, **kwargs, cudnn_enabled=False)
 
 
 PLAIN: dict[Any, Callable[..., Tensor]] = {
@@ -108,5 +141,7 @@ PLAIN: dict[Any, Callable[..., Tensor]] = {
         for f in (functional.instance_norm, torch.instance_norm)
     },
 }
-REPLACEMENTS = {fused: _beyond_first_order(fused, plain) for fused, plain in PLAIN.items()}
-REPLACEMENTS[private.TORCH_WEIGHT_NORM] = _weight_norm
+REPLACEMENTS = {fused: _stand_in(fused, plain) for fused, plain in PLAIN.items()}
+REPLACEMENTS[torch.native_layer_norm] = _with_statistics(torch.native_layer_norm, _layer_norm)
+REPLACEMENTS[torch.native_batch_norm] = _with_statistics(torch.native_batch_norm, _batch_norm)
+REPLACEMENTS[private.TORCH_WEIGHT_NORM] = StandIn(_weight_norm, casts=False)

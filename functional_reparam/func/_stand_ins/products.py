@@ -1,6 +1,5 @@
 """Products of fused experts, and distances, which have no forward mode in torch."""
 
-from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._base import torch_private as private
+from .contract import StandIn
+from .style import current_style, is_transformed
 
 
 def by_expert(tokens: Tensor, experts: Tensor, ends: list[int]) -> Tensor:
@@ -35,19 +36,34 @@ def _grouped_mm(
     return sum(parts[1:], start=parts[0])  # type: ignore[no-any-return]
 
 
-def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, *args: Any, **kwargs: Any) -> Tensor:
-    """Compute distances. torch's kernel has no second derivative, and errs under `vmap`."""
-    is_reverse = private.torch_func_stack() in ([], ["Grad"]) and not private.in_forward_mode()
-    if is_reverse and private.at_most_first_order((x1, x2)):
-        return torch.cdist(x1, x2, p, *args, **kwargs)
+def _cdist_is_needed(x1: Tensor, x2: Tensor, *args: Any, **kwargs: Any) -> bool:
+    """Return whether a derivative may follow. Torch's has no second, and errs under `vmap`."""
+    is_differentiated = private.count_derivatives((x1, x2)) > 0 and torch.is_grad_enabled()
+    is_differentiated = is_differentiated or private.in_forward_mode()
+    return current_style().is_repeated or (is_differentiated and is_transformed())
+
+
+def _cdist(
+    x1: Tensor,
+    x2: Tensor,
+    p: float = 2.0,
+    compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
+) -> Tensor:
+    is_large = compute_mode.endswith("necessary") and max(x1.shape[-2], x2.shape[-2]) > 25
+    if p == 2 and (is_large or compute_mode == "use_mm_for_euclid_dist"):  # As torch decides.
+        norms = x1.square().sum(-1)[..., :, None] + x2.square().sum(-1)[..., None, :]
+        squares = norms - 2 * x1 @ x2.mT
+        return torch.where(squares > 0, torch.where(squares > 0, squares, 1).sqrt(), 0)
     differences = x1[..., :, None, :] - x2[..., None, :, :]
     # As in torch, a distance of zero has the derivative zero.
     is_zero = (differences == 0).all(-1, keepdim=True)
+    if not differences.shape[-1]:
+        return differences.sum(-1)
     distances = torch.linalg.vector_norm(torch.where(is_zero, 1, differences), p, -1)
     return torch.where(is_zero[..., 0], 0, distances)
 
 
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    private.GROUPED_MM: _grouped_mm,
-    torch.cdist: _cdist,
+REPLACEMENTS: dict[Any, StandIn] = {
+    private.GROUPED_MM: StandIn(_grouped_mm, is_checked=False),
+    torch.cdist: StandIn(_cdist, _cdist_is_needed),
 }

@@ -10,7 +10,12 @@ from torch.nn import functional
 from torch.nn.utils.rnn import PackedSequence
 
 from ..._base import torch_private as private
+from . import draws
+from .contract import StandIn
+from .style import is_transformed
 
+_NAMES = """input data batch_sizes hx params has_biases num_layers dropout train bidirectional
+    batch_first"""
 _State = tuple[Tensor, ...]
 # From the input's and the hidden state's shares of the gates, and the state, to the next state.
 _Cell = Callable[[Tensor, Tensor, _State], _State]
@@ -51,10 +56,6 @@ def _one_step(
     b_hh: Tensor | None = None,
 ) -> Any:
     state = _as_state(hx)
-    if any(part.shape[0] != input.shape[0] for part in state):  # It would broadcast.
-        raise RuntimeError(
-            f"The input has batch size {input.shape[0]}, but the state has {state[0].shape[0]}."
-        )
     from_input = functional.linear(input, w_ih, b_ih)
     state = cell(from_input, functional.linear(state[0], w_hh, b_hh), state)
     return state[0] if isinstance(hx, Tensor) else state
@@ -103,7 +104,7 @@ def _layers(
     finals = []
     for layer in range(layers):
         if layer and dropout and training:
-            rows = functional.dropout(rows, dropout)
+            rows = draws.dropout(rows, dropout)
         outputs = []
         for direction in range(directions):
             index = layer * directions + direction
@@ -116,7 +117,19 @@ def _layers(
     return rows, *(torch.stack(parts) for parts in zip(*finals, strict=True))
 
 
-def _sequence(cell: _Cell, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _in_order(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Return the arguments of a recurrent layer without keywords."""
+    return (*args, *[kwargs[name] for name in _NAMES.split() if name in kwargs])
+
+
+def _sequence_is_needed(*args: Any, **kwargs: Any) -> bool:
+    args = _in_order(args, kwargs)
+    dropout, training = args[5:7] if isinstance(args[3], bool) else args[6:8]
+    return is_transformed() or (dropout > 0 and training and draws.must_order_draws())
+
+
+def _sequence(cell: _Cell, *given: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    input, *args = _in_order(given, kwargs)
     if not isinstance(args[2], bool):  # Packed: the batch sizes come before the state.
         return _layers(cell, input, _sizes(args[0]), *args[1:])
     *args_of_layers, batch_first = args
@@ -173,9 +186,11 @@ def with_plain_sizes(value: Any) -> Any:
 
 
 _CELLS = {"rnn_tanh": _tanh, "rnn_relu": _relu, "gru": _gru, "lstm": _lstm}
-REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    getattr(torch, name + suffix): functools.partial(kernel, cell)
-    for name, cell in _CELLS.items()
-    for suffix, kernel in (("", _sequence), ("_cell", _one_step))
+REPLACEMENTS: dict[Any, StandIn] = {
+    private.PACK: StandIn(_pack, is_checked=False),
+    private.PAD: StandIn(_pad, is_checked=False),
 }
-REPLACEMENTS |= {private.PACK: _pack, private.PAD: _pad}
+for _name, _cell in _CELLS.items():
+    _layer, _step = functools.partial(_sequence, _cell), functools.partial(_one_step, _cell)
+    REPLACEMENTS[getattr(torch, _name)] = StandIn(_layer, _sequence_is_needed, casts=False)
+    REPLACEMENTS[getattr(torch, f"{_name}_cell")] = StandIn(_step, casts=False)

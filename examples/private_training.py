@@ -80,7 +80,7 @@ def train(links, seed, batch_size, steps, noise, rate):
     def loss(factors, x, y):
         return cross_entropy(fr.reparametrize(pruned, (factors, frozen), transforms)(x), y)
 
-    clipped_sum = fr.func.sum_grad(loss, max_norm=MAX_NORM, chunk_size=64)
+    clipped_sum = fr.func.sum_grad(loss, max_norm=MAX_NORM)
     for x, y in islice(chain.from_iterable(repeat(loader)), steps):
         # An empty batch gets its noise too, and the divisor is the expected size, not the real one.
         sums, _ = clipped_sum(factors, x, y)

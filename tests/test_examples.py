@@ -154,3 +154,8 @@ def test_private_training(run):
     for epsilon in (8, 4):
         gap, _, empty = printed.after(f"epsilon {epsilon}, largest difference from Opacus")
         assert gap < 1e-5 and (empty > 0) == (epsilon == 4)
+
+
+def test_mislabelled(quick):
+    printed = quick("mislabelled")
+    assert printed.after("self-influence:")[0] > 0.7 * printed.after("of")[0]

@@ -1,9 +1,13 @@
 """Deriving weights at their own precision inside an autocast region."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
+from torch import Tensor
+
+from .torch_private import is_any_autocast_on
 
 _Result = TypeVar("_Result")
 
@@ -24,3 +28,10 @@ def without_autocast(device_type: str, function: Callable[[], _Result]) -> _Resu
             torch.set_autocast_enabled(device_type, True)
     finally:
         torch.set_autocast_enabled(device_type, True)
+
+
+def outside_autocast(tensors: Iterable[Tensor], function: Callable[[], _Result]) -> _Result:
+    """Run `function` without autocast on the devices of these tensors."""
+    for kind in {tensor.device.type for tensor in tensors} if is_any_autocast_on() else ():
+        function = functools.partial(without_autocast, kind, function)
+    return function()

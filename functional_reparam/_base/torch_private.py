@@ -467,6 +467,11 @@ def _can_watch(tensor: Tensor) -> bool:
     return is_plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_quantized
 
 
+def asks_subclasses() -> bool:
+    """Return False inside `plain_tensors`, where a subclass has had its say."""
+    return torch._C._is_torch_function_enabled()
+
+
 def plain_tensors() -> AbstractContextManager[Any]:
     """Make operations ignore the Python subclasses of their arguments."""
     return torch._C.DisableTorchFunctionSubclass()
@@ -631,3 +636,21 @@ def is_dtensor(tensor: object) -> bool:
     """Return whether a tensor is spread over ranks. Importing DTensor only to ask would be slow."""
     package = sys.modules.get("torch.distributed.tensor")
     return package is not None and isinstance(tensor, package.DTensor)
+
+
+def transposes_a_matrix(node: Any) -> bool:
+    """Return whether the autograd node of a matrix swaps its two dimensions."""
+    name = node.name()
+    if name == "TransposeBackward0":
+        return bool((node._saved_dim0 + node._saved_dim1) % 2)
+    return bool(name == "TBackward0" or (name == "PermuteBackward0" and node._saved_dims[0] % 2))
+
+
+def function_of_node(node: Any) -> type | None:
+    """Return the `autograd.Function` that made an autograd node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def dtype_of_node(node: Any) -> torch.dtype:
+    """Return the dtype of the first result of an autograd node."""
+    return node._input_metadata[0].dtype  # type: ignore[no-any-return]

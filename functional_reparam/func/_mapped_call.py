@@ -16,8 +16,9 @@ from ._batched_run import BatchedRun
 from ._blame import blame, users_line
 from ._members import Members, Results, differs_by_member, joined
 from ._observing import is_out_of_memory, observe
-from ._randomness import Randomness, draws_for
+from ._randomness import CallDraws
 from ._run import Restart, Run, Stop
+from ._stand_ins.style import Style
 from ._trees import watch_structure
 
 # A branch may peel off one member after another. After this many splits a group runs as a loop,
@@ -35,8 +36,10 @@ class MappedCall:
         kwargs: Its keywords, which are not mapped.
         members: All of them.
         out_dims: As in `vmap`.
-        randomness: Likewise.
+        draws: What `randomness=` asks for.
     """
+
+    batches_one_member = False
 
     def __init__(
         self,
@@ -44,10 +47,10 @@ class MappedCall:
         kwargs: dict[str, Any],
         members: Members,
         out_dims: Any,
-        randomness: Randomness,
+        draws: CallDraws,
     ) -> None:
         self.f, self.kwargs, self.out_dims = f, kwargs, out_dims
-        self._draws = draws_for(randomness, len(members))
+        self._draws = draws
         # Containers among the arguments are rebuilt for each run, but other objects are not.
         others = [leaf for leaf in members.leaves if not isinstance(leaf, Tensor)], kwargs
         self._hidden, self._others_have_changed = watch_structure(others)
@@ -66,9 +69,9 @@ class MappedCall:
     def results(self, members: Members, splits: int = 0) -> Results:
         """Run members together if they can be, and else in groups."""
         self._runs += 1
-        if len(members) == 1:
+        if len(members) == 1 and not self.batches_one_member:
             return self._alone(members)
-        outcome = self._try_together(members, splits)
+        outcome = self.try_together(members, splits)
         if isinstance(outcome, Results):
             return outcome
         if not len(members):
@@ -95,14 +98,18 @@ class MappedCall:
             message = f"fr.func.{name} ran as a loop, because {cause}"
             warnings.warn_explicit(message, UserWarning, *users_line(), registry=_WARNED)
 
+    def new_run(self, members: Members, tensors: list[Tensor], style: Style) -> BatchedRun:
+        return BatchedRun(tensors, style)
+
     def run_members(self, run: Run, members: Members, args: Any) -> Any:
-        """Return the function's output for some members. A subclass may add to the run."""
+        """Return the function's output for some members."""
         call = functools.partial(self.f, *args, **self.kwargs)
         return self._draws.run(run, lambda: observe(run, call))
 
-    def _try_together(self, members: Members, splits: int) -> Results | Stop:
+    def try_together(self, members: Members, splits: int) -> Results | Stop:
         """Return the members' results, or undo the run and return why they must part."""
-        run = BatchedRun(members.tensors() + self._hidden, self._draws.style(members.numbers))
+        style = self._draws.style(members.numbers)
+        run = self.new_run(members, members.tensors() + self._hidden, style)
         run.is_different, run.marks_draws = self._draws.word == "different", self._marks_draws
         run.follows = self._batches_blanks
         results = self._together(run, members)
@@ -110,7 +117,7 @@ class MappedCall:
         if may_loop and any(source in HOSTS for source in run.generators_used()):
             run.stop = Stop(blame("draws from Python's or numpy's generator"))
         if results is not None and run.stop is None:
-            return self._finish_run(run, members, results, splits)
+            return self.finish_run(run, members, results, splits)
 
         assert run.stop is not None
         if run.written() or self._others_have_changed():
@@ -121,7 +128,7 @@ class MappedCall:
         if (run.marks_draws, run.follows) == (self._marks_draws, self._batches_blanks):
             return run.stop
         del results, run
-        return self._try_together(members, splits)
+        return self.try_together(members, splits)
 
     def _together(self, run: BatchedRun, members: Members) -> Results | None:
         """Return the results of a batched run, or None after setting `run.stop`."""
@@ -160,9 +167,10 @@ class MappedCall:
         run = Run(member.tensors() + self._hidden, self._draws.style(member.numbers))
         results = Results.of(self.run_members(run, member, member.only()), self.out_dims)
         results = results.with_stacked([tensor[None] for tensor in results.stacked()])
-        return self._finish_run(run, member, results, 0)
+        return self.finish_run(run, member, results, 0)
 
-    def _finish_run(self, run: Run, members: Members, results: Results, splits: int) -> Results:
+    def finish_run(self, run: Run, members: Members, results: Results, splits: int) -> Results:
+        """Check and accept a run that has reached its end."""
         for place, (leaf, dim) in enumerate(zip(results.leaves, results.dims, strict=True)):
             for tensor in tensors_in(leaf) if dim is None else ():
                 if set(private.batch_levels(tensor)).intersection(run.levels):

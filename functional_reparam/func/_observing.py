@@ -18,7 +18,7 @@ from ._run import Run, Stop
 from ._shortcuts import may_decline
 from ._stand_ins.accessors import GET_REQUIRES_GRAD
 from ._stand_ins.draws import device_of_draw, may_draw
-from ._stand_ins.mode import REPLACEMENTS, StandIns, in_mode, stand_ins_for
+from ._stand_ins.mode import REPLACEMENTS, StandIns, has_subclass, in_mode, stand_ins_for
 from ._stand_ins.style import current_style, in_style
 
 _Result = TypeVar("_Result")
@@ -65,6 +65,7 @@ class _Observer(StandIns):
 
     def set_runs(self, runs: list[Run]) -> None:
         self.runs, self.follows = runs, any(run.follows for run in runs)
+        self.interceptor = next((run for run in runs if run.intercepts), None)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -76,6 +77,14 @@ class _Observer(StandIns):
             if func is Tensor.__bool__ and may_decline(args[0]):
                 return False
             return func(self._agreed(args[0].bool() if func is Tensor.__bool__ else args[0]))
+        if self.interceptor is None or has_subclass(types):
+            return self._run(types, func, args, kwargs or {})
+        return self.interceptor.intercept(
+            func, args, kwargs or {}, functools.partial(self._run, ())
+        )
+
+    def _run(self, types: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind = _kind_of(func)
         is_ordinary = kind == "ordinary" or (kind == "cast" and not private.is_any_autocast_on())
         if is_ordinary and not (kwargs or self.follows):  # Most calls, by a short way.
             try:
@@ -88,7 +97,7 @@ class _Observer(StandIns):
             return RemovableHandle(OrderedDict()) if func is Tensor.register_hook else None
         if func is private.CUSTOM_FUNCTION and may_not_be_linear(args[0]):
             args = args[0], *self.for_each_member(list(args[1:]))
-        return self._run_watched(func, types, args, kwargs or {})
+        return self._run_watched(func, types, args, kwargs)
 
     def _run_watched(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if may_draw(func) or "generator" in kwargs:

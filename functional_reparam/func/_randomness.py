@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch import Tensor
 
 from .._base.draws import HOSTS, Draws, is_same_state, seed_from, set_state, state_of
 from .._base.errors import describe
@@ -59,6 +60,10 @@ class CallDraws:
     def style(self, numbers: Sequence[int]) -> Style:
         """Return the style of a run of these members."""
         return current_style()
+
+    def before(self, numbers: Sequence[int], tensors: list[Tensor]) -> Draws:
+        """Return the state of the generators that a run of these members may use."""
+        return Draws({tensor.device for tensor in tensors} if self.word != "error" else ())
 
     def run(self, run: Run, function: Callable[[], _Result]) -> _Result:
         """Run the function of some members."""
@@ -128,6 +133,9 @@ class _OwnGenerators(CallDraws):
         streams = [self._streams[number] for number in numbers] if self._streams else []
         generators = MemberGenerators(streams or [Streams(torch.Generator())])
         return current_style()._replace(draw_order=index_order, generators=generators)
+
+    def before(self, numbers: Sequence[int], tensors: list[Tensor]) -> Draws:
+        return Draws([self._streams[number] for number in numbers])
 
     def run(self, run: Run, function: Callable[[], _Result]) -> _Result:
         generators = run.style.generators

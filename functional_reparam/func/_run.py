@@ -2,7 +2,8 @@
 
 import functools
 import threading
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from torch import Tensor
 
@@ -11,6 +12,8 @@ from .._base.draws import HOSTS, Draws
 from .._base.tensors import is_inexact, known_to_differ
 from .._base.writes import GET_DATA, SET_DATA
 from ._stand_ins.style import Style
+
+Proceed: TypeAlias = Callable[[Any, Any, dict[str, Any]], Any]
 
 
 class Restart(BaseException):
@@ -43,9 +46,10 @@ class Run:
         stop: Set if it must start again, whatever the function has caught since.
         aliased: The places in `tensors` of those whose `.data` it has used.
         follows: Whether `after` must be told of every operator.
+        intercepts: Whether `intercept` must.
     """
 
-    follows = False
+    follows = intercepts = False
 
     def __init__(self, tensors: list[Tensor], style: Style, owns_backward: bool = False) -> None:
         self.tensors, self.style, self.owns_backward = tensors, style, owns_backward
@@ -107,6 +111,10 @@ class Run:
 
     def before_read(self, levels: list[int]) -> None:
         """Prepare for Python to read a tensor that is batched in these levels."""
+
+    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any], proceed: Proceed) -> Any:
+        """Return an operator's result. `proceed` runs it, or another in its place."""
+        return proceed(func, args, kwargs)
 
     def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         """Return what the function gets as an operator's result."""

@@ -1,34 +1,34 @@
 """The sum of the members' gradients, one chunk of members at a time."""
 
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base import torch_private as private
-from .._base.errors import describe
-from .._base.pytrees import Structure, flatten, spell_path
-from .._base.tensors import is_inexact, or_one, widen
+from .._base.pytrees import flatten
+from .._base.tensors import widen
 from ._entry import outside_the_graph, require_callable, require_chunk_size
 from ._mapped_call import MappedCall
-from ._members import Members
-from ._randomness import Randomness, require_randomness
+from ._members import Members, Results, joined
+from ._objective import Objective, gradient_and_output
+from ._per_sample.call import Experience, PerSampleCall
+from ._per_sample.gradients import clipped_sum
+from ._randomness import Randomness, draws_for, require_randomness
 from ._stand_ins.contract import in_order, order_of
-
-_Tree = TypeVar("_Tree")
 
 
 def sum_grad(
-    f: Callable[..., Tensor],
+    f: Callable[..., Any],
     in_dims: Any = 0,
     *,
     chunk_size: int | None = None,
     max_norm: float | None = None,
     randomness: Randomness = "error",
-) -> Callable[..., tuple[Any, Tensor]]:
+    has_aux: bool = False,
+) -> Callable[..., tuple[Any, Any]]:
     """Return a function from `(params, *batch)` to the summed gradient and each member's value.
 
     The gradient is that of `f(params, *member)` in `params`, summed over the members of `batch`,
@@ -41,8 +41,10 @@ def sum_grad(
         in_dims: For the arguments after `params`, as in `vmap`.
         chunk_size: The most members to run together. None is all of them.
         max_norm: Clip each member's gradient to this norm, taken over all its leaves. If one is
-            not finite, nor is the sum.
+            not finite, nor is the sum. The sum is then in at least single precision, since
+            rounding it to half precision could move it by more than this norm.
         randomness: As in `vmap`.
+        has_aux: `f` returns `(value, aux)`, and the second result is `(values, aux)`, stacked.
 
     Examples:
         >>> clipped = fr.func.sum_grad(lambda w, x: w @ x, max_norm=1.0)
@@ -55,112 +57,52 @@ def sum_grad(
     if max_norm is not None and not (is_number and max_norm > 0):
         raise ValueError(f"max_norm must be a positive number or None, not {max_norm!r}.")
     require_randomness(randomness)
+    experience = Experience()
     warned: set[str] = set()
 
-    def summed(params: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Tensor]:
-        leaves, spec = flatten(params)
-        members = Members.of(in_dims, batch)
-        _check(leaves, spec)
-        if not _is_differentiated_again():
-            leaves = [leaf.detach() for leaf in leaves]
-        if not len(members):
-            return spec.unflatten(list(map(torch.zeros_like, leaves))), leaves[0].new_empty(0)
-
-        def value(leaves: Sequence[Tensor], *member: Any) -> Tensor:
-            return _scalar(f(spec.unflatten(leaves), *member, **kwargs))
-
-        def with_gradient(leaves: Sequence[Tensor], *member: Any) -> Any:
-            gradient, found = gradient_and_value(lambda leaves: value(leaves, *member), leaves)
-            return list(gradient), found
-
-        call = MappedCall(value if max_norm is None else with_gradient, {}, members, 0, randomness)
-        of_chunk = functools.partial(_gradient, call, leaves, max_norm)
+    def summed(params: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Any]:
+        objective = Objective(f, params, kwargs, has_aux, "sum_grad")
+        members, leaves = Members.of(in_dims, batch), objective.leaves
+        draws = draws_for(randomness, len(members))
+        call: MappedCall | PerSampleCall
+        if max_norm is None:
+            call = MappedCall(objective, {}, members, 0, draws)
+            of_chunk = functools.partial(_plain_sum, call, objective)
+        else:
+            call = PerSampleCall(objective, members, draws, experience)
+            of_chunk = functools.partial(_clipped_sum, call, max_norm)
         total: list[Tensor] = []
-        values = []
-        for gradient, found in map(of_chunk, members.chunks(chunk_size)):
-            total = [a + b for a, b in zip(total, gradient, strict=True)] if total else gradient
-            values.append(found)
+        outputs: list[Results] = []
+        firsts: list[int] = []
+        for chunk in members.chunks(chunk_size):
+            gradient, output = of_chunk(chunk)
+            # A clipped sum is ours alone, and may be added to in place.
+            add = Tensor.add if max_norm is None or private.in_torch_func() else Tensor.add_
+            total = list(map(add, total, gradient)) if total else gradient
             del gradient
+            outputs.append(Results.of(output, 0))
+            firsts += chunk.numbers[:1]
         call.finish("sum_grad", warned)
-        # Also in the leaf's order of memory, which a fused optimizer takes for granted.
-        total = [
-            in_order(each.to(leaf.dtype), order_of(leaf))
-            for each, leaf in zip(total, leaves, strict=True)
-        ]
-        return spec.unflatten(total), torch.cat(values)
+        if max_norm is None:
+            total = [each.to(leaf.dtype) for each, leaf in zip(total, leaves, strict=True)]
+        # In the leaf's order of memory, which a fused optimizer takes for granted.
+        total = [in_order(each, order_of(leaf)) for each, leaf in zip(total, leaves, strict=True)]
+        output = joined(outputs, firsts).output()
+        return objective.structure.unflatten(total), objective.for_user(*output)
 
     return outside_the_graph(summed, f, "sum_grad")
 
 
-def _check(leaves: list[Any], spec: Structure) -> None:
-    if not leaves:
-        raise ValueError("sum_grad differentiates its first argument, but that holds no tensor.")
-    for place, leaf in enumerate(leaves):
-        if not (isinstance(leaf, Tensor) and is_inexact(leaf)):
-            came = leaf.dtype if isinstance(leaf, Tensor) else describe(leaf)
-            raise TypeError(
-                f"sum_grad needs floating-point tensors in its first argument, but params"
-                f"{spell_path(spec.paths()[place])} is {came}. Leave the buffers out of it."
-            )
+def _plain_sum(call: MappedCall, objective: Objective, chunk: Members) -> tuple[list[Tensor], Any]:
+    """Return a chunk's gradient in at least single precision, and its members' outputs."""
+    if not len(chunk):
+        return list(map(torch.zeros_like, objective.leaves)), objective.of_nobody(chunk)
+    gradient, output = gradient_and_output(
+        lambda leaves: call.results(chunk.after(leaves)).output(), objective.leaves
+    )
+    return list(map(widen, gradient)), output
 
 
-def _is_differentiated_again() -> bool:
-    """Return whether a transform around the call may take a derivative of its result."""
-    return not {"Grad", "Jvp"}.isdisjoint(private.torch_func_stack())
-
-
-def _scalar(value: Any) -> Tensor:
-    if not isinstance(value, Tensor) or value.ndim or not value.is_floating_point():
-        is_tensor = isinstance(value, Tensor)
-        came = f"{value.dtype} of shape {tuple(value.shape)}" if is_tensor else describe(value)
-        raise ValueError(f"The function under sum_grad must return a real scalar, not {came}.")
-    return value
-
-
-def _gradient(
-    call: MappedCall, leaves: list[Tensor], max_norm: float | None, chunk: Members
-) -> tuple[list[Tensor], Tensor]:
-    """Return a chunk's share of the gradient, in at least single precision, and its members'
-    values.
-    """
-    if max_norm is None:
-
-        def values(leaves: Sequence[Tensor]) -> Tensor:
-            return call.results(chunk.after(list(leaves))).output()  # type: ignore[no-any-return]
-
-        gradient, found = gradient_and_value(values, leaves)
-        return list(map(widen, gradient)), found
-    each, found = call.results(chunk.after(leaves)).output()
-    return _clipped_sum(each, max_norm), found
-
-
-def gradient_and_value(f: Callable[[_Tree], Tensor], leaves: _Tree) -> tuple[_Tree, Tensor]:
-    """Return the gradient of the sum of `f`.
-
-    `torch.func.grad` would build a graph of its backward too.
-    """
-    value, pull = torch.func.vjp(f, leaves)[:2]
-    if _is_differentiated_again():
-        return pull(torch.ones_like(value))[0], value
-    with torch.no_grad():
-        return pull(torch.ones_like(value), retain_graph=False)[0], value.detach()
-
-
-def _clipped_sum(stacks: Sequence[Tensor], max_norm: float) -> list[Tensor]:
-    rows = [widen(stack.reshape(len(stack), math.prod(stack.shape[1:]))) for stack in stacks]
-    norms = _norms(rows)
-    if private.has_values(norms) and private.any_in_batch(norms.isinf()):  # Squares overflow early.
-        peaks = [row.abs().amax(1).to(norms.device) for row in rows if row.numel()]
-        peak = or_one(torch.stack(peaks).amax(0))
-        norms = _norms([row / peak[:, None].to(row.device) for row in rows])
-        shares = (max_norm / peak / norms).clamp(max=1)
-    else:
-        shares = 1 / (norms / max_norm).clamp(min=1)
-    pairs = zip(rows, stacks, strict=True)
-    return [(shares.to(row) @ row).reshape(stack.shape[1:]) for row, stack in pairs]
-
-
-def _norms(rows: Sequence[Tensor]) -> Tensor:
-    """Return each member's norm over all leaves."""
-    each = [torch.linalg.vector_norm(row, dim=1).to(rows[0].device) for row in rows]
-    return torch.linalg.vector_norm(torch.stack(each), dim=0)  # type: ignore[no-any-return]
+def _clipped_sum(call: PerSampleCall, max_norm: float, chunk: Members) -> tuple[list[Tensor], Any]:
+    gradients, output = call.gradients(chunk)
+    return flatten(clipped_sum(gradients, max_norm))[0], output

@@ -9,7 +9,7 @@ import torch
 from .._base import torch_private as private
 from ._mapped_call import MappedCall
 from ._members import Members
-from ._randomness import Randomness, require_randomness
+from ._randomness import Randomness, draws_for, require_randomness
 
 
 def vmap(
@@ -65,7 +65,7 @@ def vmap(
     @private.never_traced
     def run(*args: Any, **kwargs: Any) -> Any:
         members = Members.of(in_dims, args)
-        call = MappedCall(func, kwargs, members, out_dims, randomness)
+        call = MappedCall(func, kwargs, members, out_dims, draws_for(randomness, len(members)))
         output = call.in_chunks(members, chunk_size).output()
         call.finish("vmap", warned)
         return output

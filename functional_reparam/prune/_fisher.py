@@ -16,8 +16,7 @@ from .._base.globs import Patterns
 from .._base.protocol import Tensors
 from .._base.tensors import widen
 from .._samples.calibration.batches import each_batch
-from ..func import vmap
-from ..func._sum_grad import gradient_and_value
+from ..func import per_sample_grad
 from ._calibration import derived_weights, unrounded
 from ._scores import Loss, loss_of_weights
 from ._targets import Targets, anywhere
@@ -49,8 +48,7 @@ def fisher_scores(
             samples along its first dimension.
         loss: `loss(net, batch)` returns a scalar. It is given batches of one sample, under
             `fr.func.vmap`, and must leave padding out as it does in training.
-        chunk_size: The most samples whose activations and gradients are alive at once. Each
-            sample's gradients take as much memory as the weights that are scored.
+        chunk_size: The most samples whose activations are alive at once.
         training: The mode of all submodules. None follows `module`. A batch norm must use its
             running statistics.
         only: Names or globs of the tensors to score. None is all that have a `Mask`.
@@ -69,21 +67,25 @@ def fisher_scores(
     _refuse_batch_statistics(module, training)
     weights = derived_weights(targets)
     objective = loss_of_weights(targets, weights, loss, training)
-    chosen = {target.chain.name: weights[target.chain.name] for target in targets.chosen}
-    sizes = {target.chain.name: widen(unrounded(target, weights)) for target in targets.chosen}
-    gradients = vmap(
-        lambda sample: gradient_and_value(lambda weights: objective(weights, sample), chosen)[0],
-        randomness="different",
-    )
+    sizes = {target.chain.name: unrounded(target, weights) for target in targets.chosen}
+    # A complex weight has a real gate in its place, whose gradient is the product with its size.
+    gates = {name: torch.zeros_like(size.real) for name, size in sizes.items() if size.is_complex()}
+    params = {name: gates.get(name, weights[name]) for name in sizes}
 
-    totals, count = {name: torch.zeros_like(size.real) for name, size in sizes.items()}, 0
+    def of_sample(params: Tensors, sample: Any) -> Tensor:
+        gated = {name: weights[name] + params[name] * sizes[name] for name in gates}
+        return objective(params | gated, sample)
+
+    of_each = per_sample_grad(of_sample, randomness="different")
+    totals, count = {name: widen(torch.zeros_like(size.real)) for name, size in sizes.items()}, 0
     with torch.no_grad():
         for batch in each_batch(batches, "Fisher", progress):
             for length, chunk in _chunks(batch, chunk_size):
-                found, count = gradients(chunk), count + length
-                for name, size in sizes.items():
-                    total = (size.conj() * found.pop(name)).real.square().sum(0)
-                    totals[name] = totals[name] + total
+                found, count = of_each(params, chunk)[0].sum_of_squares(), count + length
+                for name in sizes:
+                    totals[name] = totals[name] + found.pop(name)
+        for name in sizes.keys() - gates.keys():
+            totals[name] = totals[name] * widen(sizes[name]).square()
     if not count:
         raise ValueError("The batches hold no sample. Pass at least one.")
     scores = {target.name: totals.pop(target.chain.name) / count for target in targets.chosen}

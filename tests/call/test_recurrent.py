@@ -126,6 +126,7 @@ def test_dropout_between_layers():
 def test_the_fused_kernel_runs_outside_torch_func_only():
     case, x = Pruned(lambda: nn.LSTM(3, 4)), torch.randn(1, 5, 2, 3)
     for run, fused in ((lambda: case.net()(x[0]), True), (lambda: vmap(case.net())(x), False)):
+        run()  # The first call of a kind has torch check its arguments.
         with torch.profiler.profile() as profile:
             run()
         assert ("aten::lstm" in {event.name for event in profile.events()}) == fused

@@ -122,11 +122,17 @@ def test_a_glob_that_names_no_block(remat, words):
         fr.reparametrize(model, fr.init(model, {}), {}, remat=remat)
 
 
-def test_a_cache_that_a_block_writes_is_refused():
+def test_a_cache_that_a_block_writes_is_written_once_or_refused():
     case, batch = Pruned(lambda: catalogue.build("llama")), catalogue.batch("llama")
+    net = case.net(remat="model.layers.*")
+    case.check(**batch, use_cache=False, net=net, tolerance=1e-4)
+    output = net(**batch)
+    found = torch.autograd.grad(output.loss, list(case.params.values()))
+    expected = case.plain_gradients(case.plain(**batch).loss)
+    assert_close(dict(zip(case.params, found, strict=True)), expected)
+    assert output.past_key_values.get_seq_length() == batch["input_ids"].shape[1]
     with pytest.raises(RuntimeError, match="use_cache=False"):
-        case.net(remat="model.layers.*")(**batch)
-    case.check(**batch, use_cache=False, net=case.net(remat="model.layers.*"), tolerance=1e-4)
+        grad(lambda p: case.net(p, remat="model.layers.*")(**batch).loss)(case.params)
 
 
 @pytest.mark.parametrize("shell", ["callable", "as_module"])

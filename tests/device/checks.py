@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import functional_reparam as fr
 from tests.device.backend import DEVICE, Module, waits
-from tests.func.helpers import looped
+from tests.func.helpers import looped, of_gradients
 from tests.weights.helpers import CASES as SHARING
 
 assert_close = functools.partial(torch.testing.assert_close, atol=1e-6, rtol=1e-6)
@@ -299,3 +299,17 @@ def test_a_generator_for_each_member_serves_the_device(fused_dropout):
     found = drawn([1, 2, 3])
     assert not torch.equal(found[0], found[1])
     assert torch.equal(drawn([1, 2, 3], 2), found) and torch.equal(drawn([2])[0], found[1])
+
+
+@placements
+def test_per_sample_grad(placement):
+    def results(model, originals, transforms, x):
+        def of(params, x):
+            return loss(fr.reparametrize(model, (params, originals[1]), transforms), x)
+
+        gradients, _ = fr.func.per_sample_grad(of)(originals[0], x)
+        assert all(gradients.factored[name] for name in transforms)
+        return of_gradients(gradients)
+
+    (there, here), (x, host_x) = placed(placement, MASKED), inputs(placement, 5)
+    assert_same(results(*there, x), results(*here, host_x))

@@ -87,3 +87,38 @@ READS = {
     "repeat_interleave": lambda x: x.repeat_interleave((x > 0).long() + 1).sum(),
     "equal": lambda x: x * torch.equal(x > 0, SIGNS[::2] > 0),
 }
+
+
+def _weights_and_directions(count, params):
+    def ramp(like, *shape):
+        return (
+            torch.arange(torch.Size(shape).numel(), device=like.device).cos().view(shape).to(like)
+        )
+
+    return ramp(tree_leaves(params)[0].real, count), tree_map(
+        lambda x: ramp(x, 3, *x.shape), params
+    )
+
+
+def of_gradients(gradients):
+    """The four statistics of `per_sample_grad`."""
+    weights, directions = _weights_and_directions(len(gradients), gradients.sum())
+    return {
+        "norms": gradients.norms(),
+        "sum": gradients.sum(weights),
+        "squares": gradients.sum_of_squares(),
+        "dots": gradients.dots(directions),
+    }
+
+
+def of_stacks(stacks):
+    """The same, from each member's whole gradient."""
+    rows = torch.cat([x.reshape(len(x), -1) for x in tree_leaves(stacks)], 1)
+    weights, directions = _weights_and_directions(len(rows), tree_map(lambda x: x[0], stacks))
+    columns = torch.cat([x.reshape(3, -1) for x in tree_leaves(directions)], 1)
+    return {
+        "norms": rows.norm(dim=1),
+        "sum": tree_map(lambda x: torch.tensordot(weights.to(x), x, 1), stacks),
+        "squares": tree_map(lambda x: x.abs().square().sum(0), stacks),
+        "dots": (rows.conj() @ columns.T).real,
+    }

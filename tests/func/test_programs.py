@@ -10,6 +10,7 @@ from torch.func import grad_and_value
 from torch.testing import assert_close
 
 import functional_reparam as fr
+from tests.func.helpers import of_gradients, of_stacks
 from tests.func.programs import OURS, by_loop, problem, programs, run, tolerance
 
 pytestmark = pytest.mark.filterwarnings("ignore:fr.func.* ran as a loop")
@@ -46,7 +47,13 @@ def by_sum_grad(f, params, batch, **options):
     return fr.func.sum_grad(f, **options)(params, *batch)
 
 
+def statistics(f, params, batch, chunk_size, randomness):
+    gradients, values = fr.func.per_sample_grad(f, randomness=randomness)(params, *batch)
+    return of_gradients(gradients), values
+
+
 ROUTES = {
+    "per_sample_grad": (statistics, lambda stacks, values: (of_stacks(stacks), values)),
     "vmap of grad": (of_each, lambda *both: both),
     "an ensemble": (as_an_ensemble, lambda *both: both),
     "backward of vmap": (by_backward, summed),

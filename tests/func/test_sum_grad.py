@@ -92,7 +92,7 @@ def test_clipping_does_not_hide_a_gradient_that_is_not_finite(bad):
 def test_a_gradient_whose_square_overflows_is_clipped(dtype, size):
     x = torch.tensor([[3 * size, 4 * size], [0.0, 0.0], [0.1, 0.0]], dtype=dtype)
     found = sum_grad(torch.dot, max_norm=1)(torch.zeros(2, dtype=dtype), x)[0]
-    assert_close(found, torch.tensor([0.7, 0.8], dtype=dtype))
+    assert_close(found, torch.tensor([0.7, 0.8]), atol=1e-4, rtol=0)
 
 
 def test_half_precision_is_summed_in_single():

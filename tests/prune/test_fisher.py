@@ -104,20 +104,21 @@ def test_under_vmap_and_in_half_precision():
 
 
 def test_one_chunk_of_gradients_is_alive_at_a_time(monkeypatch):
-    stacks, mapped = [], fr.func.vmap
+    chunks = []
 
     def watching(f, **options):
-        def run(chunk):
-            assert all(stack() is None for _, stack in stacks)
-            found = mapped(f, **options)(chunk)
-            stacks.append((len(found["0.weight"]), weakref.ref(found["0.weight"])))
-            return found
+        def run(params, chunk):
+            assert all(gradients() is None for _, gradients in chunks)
+            gradients, values = fr.func.per_sample_grad(f, **options)(params, chunk)
+            assert all(gradients.factored.values())
+            chunks.append((len(gradients), weakref.ref(gradients)))
+            return gradients, values
 
         return run
 
-    monkeypatch.setattr("functional_reparam.prune._fisher.vmap", watching)
+    monkeypatch.setattr("functional_reparam.prune._fisher.per_sample_grad", watching)
     fisher(masked(mlp()), [torch.randn(8, 8)], chunk_size=3)
-    assert [length for length, _ in stacks] == [3, 3, 2]
+    assert [length for length, _ in chunks] == [3, 3, 2]
 
 
 def test_a_batch_norm_must_use_running_statistics():

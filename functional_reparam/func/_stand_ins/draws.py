@@ -108,7 +108,7 @@ def _channel_dropout(
 
 
 def _source(func: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    """Draw for copies of the arguments in the style's order, and give the result its usual strides."""
+    """Draw in the style's order, and give the result its usual strides."""
     if "out" in kwargs:
         return func(*args, **kwargs)  # type: ignore[no-any-return]
     first = next(tensors_in((args, kwargs)), None)

@@ -69,7 +69,7 @@ def _refuse_tangents(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def has_subclass(types: Any) -> bool:
     """Return whether an argument handles functions itself, as torch's `CausalBias` does."""
-    return any(each is not Tensor for each in types)
+    return any(each is not Tensor for each in types) and private.asks_subclasses()
 
 
 class StandIns(TorchFunctionMode):

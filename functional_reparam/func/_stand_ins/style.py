@@ -24,12 +24,14 @@ class Style(NamedTuple):
         is_repeated: The code runs again under other transforms, and must take the same kernels.
         draw_order: Gives the order of dimensions in which a tensor's entries get their draws. With
             None, torch takes that of the memory.
+        is_differentiated: `per_sample_grad` differentiates the code, with ordinary autograd.
         in_own_checkpoint: The running checkpoint is ours, which recomputes in this style.
         generators: Those of the members, inside a `vmap` that has them.
     """
 
     is_repeated: bool = False
     draw_order: Callable[[Tensor], Order] | None = None
+    is_differentiated: bool = False
     in_own_checkpoint: bool = False
     generators: MemberGenerators | None = None
 

@@ -1,4 +1,4 @@
-"""Four uses of torch.func on a masked model, and the same by loops with ordinary autograd."""
+"""Five uses of torch.func on a masked model, and the same by loops with ordinary autograd."""
 
 import copy
 import warnings
@@ -10,10 +10,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map
 
 import functional_reparam as fr
-from tests.func.helpers import looped
+from tests.func.helpers import looped, of_gradients, of_stacks
 from tests.measure.architectures import catalogue
 
-JOBS = ["per_sample", "ensemble", "hessian_product", "maml"]
+JOBS = ["per_sample", "statistics", "ensemble", "hessian_product", "maml"]
 RATE, TOLERANCE = 0.01, 2e-3
 # One has a surrogate gradient and one a part under no_grad. Forward over reverse then rightly
 # differs from the loop's double backward, so these take the Hessian product in reverse mode.
@@ -28,7 +28,12 @@ class Case:
     """One architecture, with a mask on each matrix.
 
     A member is one sequence or, since batch norm of one image is no oracle, two images.
+
+    Attributes:
+        factored: The share of the matrices' entries that `per_sample_grad` has factored.
     """
+
+    factored = 0.0
 
     def __init__(self, name):
         torch.manual_seed(0)
@@ -73,6 +78,15 @@ class Case:
 
         if job == "per_sample":
             return mapped(grad(loss), (None, 0))(self.params, self.members)
+        if job == "statistics":
+            gradients, _ = fr.func.per_sample_grad(loss, randomness="same")(
+                self.params, self.members
+            )
+            sizes = {key: self.params[key].numel() for key in self.masks}
+            self.factored = sum(sizes[k] for k in sizes if gradients.factored[k]) / sum(
+                sizes.values()
+            )
+            return of_gradients(gradients)
         if job == "ensemble":
             return mapped(torch.func.grad_and_value(loss), (0, None))(self.stack, self.batch)
         if job == "hessian_product" and self.name in INEXACT_GRADIENT:
@@ -106,6 +120,8 @@ class Case:
         with sdpa_kernel(SDPBackend.MATH):
             if job == "per_sample":
                 return looped(lambda member: of_loss(self.params, member)[0], self.members)
+            if job == "statistics":
+                return of_stacks(self.with_loops("per_sample"))
             if job == "ensemble":
                 return looped(lambda params: of_loss(params, self.batch), self.stack)
             if job == "hessian_product":
@@ -118,6 +134,8 @@ class Case:
 
 def error(found, expected):
     """The worst leaf's distance, as a share of its norm or of a hundredth of the largest norm."""
+    if isinstance(found, dict) and "norms" in found:  # Each statistic has a scale of its own.
+        return max(error(found[name], expected[name]) for name in found)
     pairs = [
         (a.detach(), b.detach()) for a, b in zip(*map(tree_leaves, (found, expected)), strict=True)
     ]

@@ -11,7 +11,14 @@ import sys
 
 import torch
 
-from tests.measure.benchmarks import global_pruning, meta_learning, per_sample, unbuilt, workloads
+from tests.measure.benchmarks import (
+    clipping,
+    global_pruning,
+    meta_learning,
+    per_sample,
+    unbuilt,
+    workloads,
+)
 from tests.measure.benchmarks.harness import peak_bytes, ratio, times
 
 PRUNING = "global pruning, 50 million weights"
@@ -100,7 +107,8 @@ def main():
     print(f"torch {torch.__version__} on {options.device}, one thread")
     header("work", "peer", "time (quartiles)", "floor", "peak memory", "peer's ms")
     results = {}
-    rows = workloads.rows() | unbuilt.rows() | per_sample.rows() | meta_learning.rows()
+    rows = workloads.rows() | unbuilt.rows() | per_sample.rows() | clipping.rows()
+    rows |= meta_learning.rows()
     for name, (peer, build) in rows.items():
         if wanted(name):
             results[name] = row(name, peer, build, options.device, options.seconds)

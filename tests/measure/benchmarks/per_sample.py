@@ -1,8 +1,6 @@
-"""The benchmark's rows for per-sample gradients on transformers, clipped or not."""
+"""The benchmark's rows for per-sample gradients on transformers."""
 
-import copy
 import functools
-import warnings
 
 import torch
 from torch.func import grad
@@ -12,19 +10,19 @@ import functional_reparam as fr
 from tests.measure.benchmarks.harness import Side
 from tests.measure.benchmarks.workloads import loss_of, mlp
 
-BATCH, TOKENS, HEAD = 32, 32, ("pre_classifier", "classifier")
+BATCH, TOKENS = 32, 32
 
 
-def distilbert(device):
+def distilbert(device, count=BATCH, **wider):
     """Width 128 and 2 layers, and a batch in which all sequences but a few are padded."""
     import transformers
 
     sizes = {"vocab_size": 1000, "dim": 128, "hidden_dim": 512, "n_layers": 2, "n_heads": 4}
-    config = transformers.DistilBertConfig(max_position_embeddings=TOKENS, **sizes)
+    config = transformers.DistilBertConfig(max_position_embeddings=TOKENS, **sizes | wider)
     model = transformers.DistilBertForSequenceClassification(config).to(device).eval()
-    lengths = torch.randint(8, TOKENS + 8, (BATCH, 1))
+    lengths = torch.randint(8, TOKENS + 8, (count, 1))
     mask = (torch.arange(TOKENS) < lengths).long()
-    batch = torch.randint(1, 1000, (BATCH, TOKENS)) * mask, mask, torch.randint(2, (BATCH,))
+    batch = torch.randint(1, config.vocab_size, mask.shape) * mask, mask, torch.randint(2, (count,))
     return model, [each.to(device) for each in batch]
 
 
@@ -87,69 +85,6 @@ def narrow(device):
     return [Side(functools.partial(each, params, x), stored(params, buffers)) for each in mapped]
 
 
-def with_opacus(model, batch, mode):
-    """A step that ends with the sum of the clipped gradients, as Opacus's optimizers take it."""
-    import opacus
-
-    tokens, mask, labels = batch
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*batch), BATCH)
-    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0)
-    for layer in model.train().modules():  # Opacus records in training mode only.
-        if isinstance(layer, torch.nn.Dropout):
-            layer.p = 0.0
-    with warnings.catch_warnings(action="ignore"):
-        net, optimizer, *rest = opacus.PrivacyEngine().make_private(
-            module=model,
-            optimizer=optimizer,
-            data_loader=loader,
-            noise_multiplier=0,
-            max_grad_norm=1,
-            poisson_sampling=False,
-            grad_sample_mode=mode,
-        )
-    criterion = rest[0] if mode == "ghost" else cross_entropy
-    positions = torch.arange(TOKENS, device=tokens.device).repeat(BATCH, 1)
-
-    def step():
-        with warnings.catch_warnings(action="ignore"):
-            logits = net(tokens, attention_mask=mask, position_ids=positions).logits
-            criterion(logits, labels).backward()
-        optimizer.accumulate() if mode == "ghost" else optimizer.clip_and_accumulate()
-        optimizer.zero_grad(set_to_none=True)
-
-    return Side(step, list(model.parameters()))
-
-
-def clipped(model, originals, transforms, batch, chunk_size):
-    params, buffers = originals
-    summed = fr.func.sum_grad(
-        member_loss(model, buffers, transforms), max_norm=1, chunk_size=chunk_size
-    )
-    return Side(lambda: summed(params, *batch), stored(params, buffers))
-
-
-def clipped_lora(device):
-    import peft
-
-    model, batch = distilbert(device)
-    names = fr.select(model, "*lin*.weight")
-    transforms = dict.fromkeys(names, fr.LoRA(8))
-    originals = fr.init(model, transforms, trainable=["*lora_*", *(f"{h}.*" for h in HEAD)])
-    targets = [name.removesuffix(".weight") for name in names]
-    config = peft.LoraConfig(r=8, target_modules=targets, modules_to_save=list(HEAD))
-    peer = peft.get_peft_model(copy.deepcopy(model), config)
-    return clipped(model, originals, transforms, batch, None), with_opacus(peer, batch, "hooks")
-
-
-def clipped_masked(device):
-    model, batch = distilbert(device)
-    transforms = dict.fromkeys(fr.select(model, "*.weight", types=torch.nn.Linear), fr.Mask())
-    params, buffers = fr.init(model, transforms)
-    buffers |= fr.prune.masks(model, (params, buffers), transforms, 0.5)
-    ours = clipped(model, (params, buffers), transforms, batch, 8)
-    return ours, with_opacus(copy.deepcopy(model), batch, "ghost")
-
-
 def llama_blocks(device):
     import transformers
 
@@ -178,7 +113,5 @@ def rows():
         "per-sample gradients, padded, beside autograd": ("a loop", p(padded, peer="autograd")),
         "per-sample gradients, unpadded DistilBERT": ("torch's vmap", p(padded, peer="torch")),
         "per-sample gradients, narrow": ("torch's vmap", narrow),
-        "clipped gradients, LoRA and a head": ("peft with Opacus", clipped_lora),
-        "clipped gradients, all masked weights": ("Opacus's ghost clipping", clipped_masked),
         "12 Llama blocks with remat=": ("the same without", llama_blocks),
     }

@@ -8,8 +8,6 @@ from torch.testing._internal.common_modules import module_db
 
 from tests.measure.operators.checks import Case
 
-# Importing torch's test tools freezes the flags of its backends.
-vars(torch.backends)["__allow_nonbracketed_mutation_flag"] = True
 OPERATORS = {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
 MODULES = {info.name: info for info in module_db if not info.is_lazy}
 

@@ -57,6 +57,7 @@ def reparametrize(
     rows: Tensor | None = None,
     lazy: bool = False,
     remat: Patterns = (),
+    discard: Patterns = (),
 ) -> "Reparametrized":
     """Return a callable that runs `module` on the weights derived from `originals`.
 
@@ -70,7 +71,8 @@ def reparametrize(
             They decide dtype and device.
         transforms: For each tensor name, a transform or a tuple of them, applied left to right.
         method: A method to call in place of `forward`, such as `"generate"`.
-        training: The mode of all submodules for this callable. None follows the module.
+        training: The mode for this callable, as `module.train(training)` would set it. None follows
+            the module.
         generator: For transforms that draw random numbers. None is torch's global generator.
         return_updates: Return `(output, updates)`, where `buffers | updates` is the next state.
             Without it, a call that would change state raises.
@@ -83,6 +85,8 @@ def reparametrize(
             derived first as usual, and so are all under `torch.func` and `torch.compile`.
         remat: Globs of submodules that keep only their inputs for backward, and there derive their
             weights and run again, as under `fr.func.remat`. `torch.compile` ignores it.
+        discard: Globs of attributes, buffers and parameters whose changes last only for the call,
+            such as counters and logs. Otherwise a change that the next call would miss raises.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8))
@@ -95,7 +99,10 @@ def reparametrize(
         ['0.weight_u', '0.weight_v', '1.running_mean', '1.running_var', '1.num_batches_tracked']
     """
     blocks = as_patterns(remat, "remat") if remat else ()
-    options = Options(method, training, generator, return_updates, lazy, blocks, strict, rows)
+    dropped = as_patterns(discard, "discard") if discard else ()
+    options = Options(
+        method, training, generator, return_updates, lazy, blocks, dropped, strict, rows
+    )
     if (
         rows is not None
         or blocks

@@ -1,7 +1,11 @@
 """Ordinary modules with the weights written in by hand, to compare against."""
 
+import collections
 import copy
+import logging
+import types
 
+import numpy as np
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -27,19 +31,41 @@ def score(value):
 
 
 def snapshot(module):
-    """All that a call could change in a module: attributes, containers, values and gradients."""
+    """All that a call could change in a module: attributes at any depth, values and gradients."""
+    seen = set(map(id, module.modules()))
 
     def freeze(value):
         if isinstance(value, torch.Tensor):
-            data = None if value.is_meta else value.detach().to_dense().flatten().tolist()
-            return id(value), value._version, value.is_leaf and value.grad is None, repr(data)
-        if isinstance(value, dict):
-            return id(value), [(key, freeze(item)) for key, item in value.items()]
-        if isinstance(value, (list, tuple, set)):
-            return id(value), [freeze(item) for item in value]
-        return id(value)
+            data = None if value.is_meta else value.detach().to_dense().cpu().contiguous().clone()
+            digest = (
+                None if data is None else hash(data.flatten().view(torch.uint8).numpy().tobytes())
+            )
+            return (
+                id(value),
+                value._version,
+                value.requires_grad,
+                value.is_leaf and value.grad is None,
+                digest,
+            )
+        if isinstance(value, np.ndarray):
+            return id(value), value.tobytes()
+        if value is None or isinstance(value, (int, float, str)):
+            return repr(value)
+        if id(value) in seen or isinstance(value, (type, types.ModuleType, logging.Logger)):
+            return id(value)
+        if type(value).__module__.startswith("torch._dynamo"):  # What `torch.compile` keeps.
+            return id(value)
+        seen.add(id(value))
+        items = [*dict.keys(value), *dict.values(value)] if isinstance(value, dict) else []
+        if isinstance(value, (list, tuple, set, collections.deque)):
+            items = list(iter(value))
+        attributes = getattr(value, "__dict__", {})
+        return id(value), list(map(freeze, [*items, *attributes, *attributes.values()]))
 
-    return [(type(child), freeze(vars(child))) for child in module.modules()]
+    return [
+        (type(child), {key: freeze(value) for key, value in vars(child).items()})
+        for child in module.modules()
+    ]
 
 
 class Pruned:

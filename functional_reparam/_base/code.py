@@ -18,6 +18,10 @@ def global_names(code: CodeType) -> frozenset[str]:
     return frozenset(names).union(*inner)
 
 
+def assigns_globals(code: CodeType) -> bool:
+    return any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(code))
+
+
 def cached_by_class(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Cache a function of a class and more, whose results do not hold that class.
 

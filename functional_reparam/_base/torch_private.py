@@ -16,14 +16,16 @@ from torch._functorch import autograd_function, pyfunctorch
 from torch._functorch import vmap as _vmap
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
+from torch.optim import swa_utils
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
+from torch.utils import _device, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
 _FRAME_CALLBACK = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _VERSION = attrgetter("_version")
+_GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 BEFORE_2_13 = tuple(map(int, torch.__version__.split(".")[:2])) < (2, 13)  # Not so 2.13.0a0.
 
 # Entries of a module's __dict__. The public accessors cannot seat a non-Parameter as a parameter,
@@ -80,6 +82,7 @@ DispatchMode: Any = TorchDispatchMode
 COMPILE_WRAPPER = "OptimizedModule"  # The class of `torch.compile(module)`.
 # Where module.compile() keeps its compiled call, which is bound to that very module.
 COMPILED_CALL = "_compiled_call_impl"
+APPLY = "_apply"  # What `to`, `float` and their like call on each module.
 # What `DataParallel` calls on each module to copy it to another device.
 REPLICATE = "_replicate_for_data_parallel"
 # Rebuilds an RNN's cache of its weights, which would then outlive their call.
@@ -93,6 +96,7 @@ _BOOKKEEPERS = {
     "torch.nn.modules.module": ("get_parameter", "get_buffer", "register_parameter"),
     "torch.distributed.checkpoint.state_dict": ("_get_fqns",),
     "torch.distributed.fsdp._fully_shard._fsdp_param": ("reset_sharded_param",),
+    "torch.fx.graph_module": ("_copy_attr",),
     "accelerate.utils.modeling": ("set_module_tensor_to_device",),
 }
 
@@ -541,6 +545,16 @@ def in_backward() -> bool:
     return backward_pass() != -1
 
 
+def has_gradient_hooks(tensors: Collection[Tensor]) -> bool:
+    """Return whether `register_hook` or its like was called on one of these leaves."""
+    return any(map(any, map(_GRADIENT_HOOKS, tensors)))
+
+
+def has_default_device() -> bool:
+    """Return whether `torch.set_default_device` or `with torch.device(...)` is in force."""
+    return any(isinstance(mode, _device.DeviceContext) for mode in function_modes())
+
+
 def may_be_in_a_graph(*tensors: Tensor) -> bool:
     """Return False if only Python holds these leaves. A graph that one enters holds it too."""
     return bool(max(map(Tensor._use_count, tensors), default=0) > 1)  # type: ignore[attr-defined]
@@ -581,6 +595,31 @@ def asked_by_bookkeeper() -> bool:
     while frame.f_code.co_name == "__getattr__" and frame.f_back is not None:
         frame = frame.f_back  # A wrapper, such as torch.compile's, asks for somebody else.
     return frame.f_code.co_name in _BOOKKEEPERS.get(frame.f_globals.get("__name__", ""), ())
+
+
+def fx_tracer() -> Any:
+    """Return the tracer of `torch.fx` that is running this code, or None."""
+    frame: Any = sys._getframe() if torch.fx._symbolic_trace._is_fx_tracing_flag else None
+    while frame is not None:
+        tracer = frame.f_locals.get("self") if frame.f_code.co_name == "trace" else None
+        if isinstance(tracer, torch.fx.Tracer):
+            is_symbolic = not (torch.compiler.is_compiling() or dispatch_modes())
+            return tracer if is_symbolic else None
+        frame = frame.f_back
+    return None
+
+
+def averaged_modules() -> tuple[nn.Module, nn.Module] | None:
+    """Return the average and its source, if `AveragedModel` asks the caller in order to average."""
+    frame = sys._getframe(2)
+    if frame.f_code is not swa_utils.AveragedModel.update_parameters.__code__:
+        return None
+    average = frame.f_locals["self"]
+    return (
+        (average.module, frame.f_locals["model"])
+        if average.use_buffers and average.n_averaged
+        else None
+    )
 
 
 def never_traced(function: _Function) -> _Function:

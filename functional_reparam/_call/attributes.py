@@ -1,118 +1,153 @@
-"""What a forward stores in plain attributes, which go with its replica.
+"""What a forward stores in plain attributes, which go with its replica."""
 
-That loses nothing if the attribute is only a record, or a cache that the next call fills again. It
-changes the next call's result if the code reads the attribute before setting it.
-"""
-
-import dis
-import inspect
-import warnings
+from collections.abc import Iterable
+from itertools import chain
 from operator import is_
 from typing import Any
 
-from .._base.code import cached_by_class
-from .._base.errors import listing, name_module
-from .._base.torch_private import BOOKKEEPING, BUFFERS, NON_PERSISTENT
-from .._modules.layers import is_stock
-from .._modules.replica.bytecode import methods_named, plain_function, steps_of
-from .._modules.survey import Survey
+import numpy
+import torch
+from torch import Tensor
 
-_ONLY_ADDS = ("append", "extend", "update", "clear")
+from .._base import torch_private as private
+from .._base.objects import contents, leaves_of
+from .._base.tensors import is_same, tensors_in
+from .._base.torch_private import CHILDREN, PARAMETERS
+from .._modules.layers import is_stock
+from .._modules.replica.owning import Place
+from .._modules.replica.rebinding import NOT_ATTRIBUTES, Copy
+from .._modules.survey import Survey
+from .comparing import is_alike
+
 _ABSENT = object()
+_IGNORED = NOT_ATTRIBUTES - {"training"}
 
 
 class Attributes:
-    """The attributes of a replica's modules before the call, but for torch's own layers."""
+    """The attributes of a replica's modules before the call, and what its objects then hold."""
 
-    def __init__(self, survey: Survey, twins: list[Any]) -> None:
+    def __init__(self, survey: Survey, twins: list[Any], copies: list[Copy]) -> None:
         self.survey, self.twins = survey, twins
-        self.containers = survey.cached(_containers)
-        self.before = {index: vars(twins[index]).copy() for index in self.containers}
+        self._states: list[Any] = list(map(vars, twins))
+        self._custom = survey.cached(custom_modules)
+        self._before: list[dict[str, Any]] = list(map(dict.copy, self._states))
+        members = [vars(twins[i])[kind] for i in self._custom for kind in (PARAMETERS, CHILDREN)]
+        self._states += members
+        self._before += map(dict, map(dict.items, members))  # `copy` would build deferred weights.
+        self._copies = [
+            (each, _record_of(each.new)) for each in copies if each.place[1] not in _IGNORED
+        ]
 
-    def warn_of_lost(self, method: str | None, rebound: list[str]) -> set[str]:
-        """Warn of state that is lost. Return those `rebound` buffers that must go with it."""
-        cached: set[str] = set()
-        for index, before in self.before.items():
-            now, held = vars(self.twins[index]), self.containers[index]
-            own = vars(self.survey.modules[index])
-            names = [key for key in held if _has_grown(own[key], now.get(key))] if held else []
-            if len(now) != len(before) or not all(map(is_, now.values(), before.values())):
-                names += [k for k in now if not _is_same(before.get(k, _ABSENT), now[k])]
-            if names:
-                cached |= self._warn(index, sorted(set(names) - BOOKKEEPING), method, rebound)
-        return cached
+    def touched(self) -> list[Place]:
+        """Return the attributes that hold another object than before, at any depth."""
+        found = [each.place for each, record in self._copies if _has_moved(each, record)]
+        now, before = (
+            chain.from_iterable(map(dict.values, x)) for x in (self._states, self._before)
+        )
+        if list(map(len, self._states)) != list(map(len, self._before)) or not all(
+            map(is_, now, before)
+        ):
+            indices = [*range(len(self.twins)), *[i for i in self._custom for _ in range(2)]]
+            for index, new, old in zip(indices, self._states, self._before, strict=True):
+                if len(new) != len(old) or not all(map(is_, dict.values(new), old.values())):
+                    keys = [
+                        k
+                        for k in [*old, *new]
+                        if dict.get(new, k, _ABSENT) is not old.get(k, _ABSENT)
+                    ]
+                    found += [(index, key) for key in keys if self._is_attribute(index, key)]
+        return list(dict.fromkeys(found))
 
-    def _warn(
-        self, index: int, names: list[str], method: str | None, rebound: list[str]
-    ) -> set[str]:
-        twin, path = self.twins[index], self.survey.paths[index]
-        entry = method.rpartition(".")[2] if method and not index else "forward"
-        read, updated, stored = _usage(type(twin), entry)
-        state = vars(twin)
-        # As in dynamic RoPE, a buffer is made anew and an attribute tells the next call so. To keep
-        # the one without the other would be wrong. A mere record tells nothing.
-        unsaved = (state[NON_PERSISTENT] & state[BUFFERS].keys()) - updated
-        steers = any(name in read or name not in stored for name in names)
-        buffers = {path + name for name in unsaved if steers}.intersection(rebound)
-        if buffers and not any(name in updated or type(state[name]) is bool for name in names):
-            return buffers
-        if lost := [name for name in names if name in read]:
-            warnings.warn(
-                f"{name_module(path)}, a {type(twin).__name__}, keeps {listing(lost)} in plain "
-                "attributes from one call to the next, but every call of fr.reparametrize starts "
-                "from the module as it is. Unless that is only a cache, which each call then "
-                "fills again, use fr.as_module or make it a buffer.",
-                stacklevel=6,
-            )
-        return set()
+    def _is_attribute(self, index: int, key: str) -> bool:
+        """Return False for torch's bookkeeping and ours, and for what the originals hold."""
+        is_our_share = key == "momentum" and getattr(self.survey.modules[index], key, 0) is None
+        is_original = self.survey.paths[index] + key in self.survey.aliases
+        return not (is_our_share or is_original or key in _IGNORED)
+
+    def has_changed(self, place: Place) -> bool:
+        """Return whether a touched attribute differs from the module's own in value too."""
+        return not is_alike(value_at(self.survey.modules, place), value_at(self.twins, place))
+
+    def has_written_a_tensor(self) -> bool:
+        """Return whether a plain tensor was written in place. Raise if it was the module's own."""
+        tensors = [pair for pair in self._copies if isinstance(pair[0].new, Tensor)]
+        written = [each for each, record in tensors if _has_moved(each, record)]
+        for each in written:
+            if each.new is each.old:
+                raise RuntimeError(
+                    f"The forward wrote into the module's own {self.name(each.place)!r}, which no "
+                    "earlier call did. Make it a buffer."
+                )
+        return bool(written)
+
+    def name(self, place: Place) -> str:
+        return self.survey.paths[place[0]] + place[1]
+
+    def stored_terms(self, places: list[Place]) -> dict[Place, set[Any]]:
+        """Return the autograd nodes of the numbers that these attributes hold."""
+        terms = {}
+        for place in places if torch.is_grad_enabled() else ():
+            value = value_at(self.twins, place)
+            numbers = [x for x in leaves_of(value) if isinstance(x, Tensor) and not x.ndim]
+            one_for_each_sample = [x for x in tensors_in(value) if x.ndim == 1]
+            if nodes := _nodes_of(numbers + one_for_each_sample):
+                terms[place] = nodes
+        return terms
+
+    def refuse_lost_terms(self, terms: dict[Place, set[Any]], output: object) -> None:
+        """Raise for a number with a gradient that the output does not use."""
+        graph = _nodes_of(x for x in leaves_of(output) if isinstance(x, Tensor)) if terms else set()
+        pending = list(graph)
+        while pending:
+            found = {child for child, _ in pending.pop().next_functions} - graph - {None}
+            graph |= found
+            pending += found
+        for place, nodes in terms.items():
+            if not nodes <= graph:
+                name = self.name(place)
+                raise RuntimeError(
+                    f"The forward leaves a loss term in {name!r}, but fr.reparametrize does not "
+                    "change the module, so nothing could read it. Return it from forward, or use "
+                    f"fr.as_module. If it is only a record, pass discard={name!r}."
+                )
 
 
-def _containers(survey: Survey) -> dict[int, list[str]]:
-    """Return, for each module of a user's class, the names of its lists and dicts."""
-    return {
-        index: [k for k, v in vars(m).items() if type(v) in (list, dict) and k not in BOOKKEEPING]
-        for index, m in enumerate(survey.modules)
-        if not is_stock(type(m))
-    }
+def custom_modules(survey: Survey) -> list[int]:
+    """Return the modules that are not of one of torch's own classes."""
+    return [index for index, module in enumerate(survey.modules) if not is_stock(type(module))]
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) in (int, float, str) and type(old) is type(new) and old == new)
+def value_at(modules: list[Any], place: Place) -> Any:
+    state, key = vars(modules[place[0]]), place[1]
+    held = next((each for each in (state, state[PARAMETERS], state[CHILDREN]) if key in each), None)
+    return getattr(type(modules[place[0]]), key, _ABSENT) if held is None else dict.get(held, key)
 
 
-def _has_grown(own: Any, copy: Any) -> bool:
-    return type(copy) is type(own) and len(copy) != len(own)
+def _record_of(copy: Any) -> Any:
+    if isinstance(copy, Tensor):
+        return private.run_without_function_modes(private.version, copy)
+    return None if type(copy) is numpy.ndarray else contents(copy)
 
 
-@cached_by_class
-def _usage(cls: type, name: str, path: tuple[str, ...] = ()) -> tuple[set[str], set[str], set[str]]:
-    """Return the attributes that a method may read before it sets them, those it then sets, and
-    all.
-    """
-    read, updated, stored = set[str](), set[str](), set[str]()
-    for function in filter(None, map(plain_function, methods_named(cls, name))):
-        steps = steps_of(getattr(inspect.unwrap(function), "__code__", function.__code__))
-        jumps: list[int] = []
-        set_until: dict[str, float] = {}  # A store counts until the branch that holds it ends.
-        used: set[str] = set()
-        for position, step in enumerate(steps):
-            attribute, later = step.argval, steps[position + 1 : position + 3]
-            if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
-                jumps.append(step.argval)
-            elif step.opname == "STORE_ATTR":
-                set_until[attribute] = min((j for j in jumps if j > step.offset), default=1e9)
-                updated, stored = updated | (used & {attribute}), stored | {attribute}
-            elif step.opname.startswith("LOAD_") and isinstance(attribute, str):
-                if step.opname not in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST"):
-                    continue  # A constant may be the name in a getattr or hasattr.
-                found = set() if later and later[0].argval in _ONLY_ADDS else {attribute}
-                if attribute not in (*path, name) and len(path) < 4:
-                    inner = _usage(cls, attribute, (*path, name))
-                    found, updated, stored = found | inner[0], updated | inner[1], stored | inner[2]
-                found = {each for each in found if set_until.get(each, -1) <= step.offset}
-                read |= found
-                if not any(
-                    "JUMP" in s.opname or s.opname in ("COMPARE_OP", "IS_OP") for s in later
-                ):
-                    used |= found
-    return read, updated, stored
+def _has_moved(copy: Copy, record: Any) -> bool:
+    if isinstance(copy.new, Tensor):
+        return _is_written(copy.old, copy.new, record)
+    if record is None:
+        return not is_alike(copy.old, copy.new)
+    now = contents(copy.new)
+    return len(now) != len(record) or not all(map(is_, now, record))
+
+
+@private.hidden
+def _is_written(old: Tensor, new: Tensor, version: int) -> bool:
+    """Compare values too where that is no wait, since a write through `.data` moves no counter."""
+    if private.version(new) != version:
+        return True
+    can_compare = new is not old and type(new) is Tensor and new.is_cpu and private.has_values(new)
+    return can_compare and not is_same(old, new)
+
+
+def _nodes_of(tensors: Iterable[Tensor]) -> set[Any]:
+    with private.without_function_modes():
+        layers = [layer for tensor in tensors for layer in private.wrappers(tensor)]
+        return {layer.grad_fn for layer in layers} - {None}

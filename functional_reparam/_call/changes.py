@@ -40,11 +40,16 @@ def changed_state(
         elif returned:
             updates[key] = new
         elif torch.compiler.is_compiling():
-            same = ~unequal(old, new).any()
-            same = _in_all_members(same) if private.in_torch_func() else same
-            # An assertion that fails on a GPU would end the process's use of it.
-            private.assert_in_graph(same.cpu(), lost_state_message([key], training))
+            assert_unchanged(old, new, lost_state_message([key], training))
     return updates
+
+
+def assert_unchanged(old: Tensor, new: Tensor, message: str) -> None:
+    """Have a compiled graph raise if two tensors differ."""
+    same = ~unequal(old, new).any()
+    same = _in_all_members(same) if private.in_torch_func() else same
+    # An assertion that fails on a GPU would end the process's use of it.
+    private.assert_in_graph(same.cpu(), message)
 
 
 @torch.library.custom_op("functional_reparam::in_all_members", mutates_args=())
@@ -65,4 +70,13 @@ def lost_state_message(keys: list[str], training: bool) -> str:
     return (
         f"This call changes the state {listing(keys)}, and the change would be lost. Pass "
         f"return_updates=True and merge the result (buffers |= updates), or {other_way}."
+    )
+
+
+def lost_write_message(names: list[str]) -> str:
+    """Return the error for parameters that a call writes and does not return."""
+    return (
+        f"The forward writes the parameter {listing(names)}, and the change would be lost. Without "
+        "torch.compile, pass return_updates=True and copy each update into its original, under "
+        f"no_grad. Or use fr.as_module. To keep the write for one call, pass discard={names[0]!r}."
     )

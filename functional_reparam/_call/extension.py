@@ -13,10 +13,14 @@ Forward: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Extension:
-    """What a feature adds to one call. The methods run in this order, and here add nothing."""
+    """What a feature adds to one call. The methods here add nothing."""
 
     def originals(self, tensors: Tensors, written: Collection[str]) -> Tensors:
         """Return the originals to derive from. The forward may write the tensors in `written`."""
+        return tensors
+
+    def plain_originals(self, tensors: Tensors) -> Tensors:
+        """Return originals on which the module runs without this extension."""
         return tensors
 
     def replace_weights(self, weights: Derivation) -> None:

@@ -1,25 +1,39 @@
 """Checks around a call, for mistakes that would otherwise give a wrong number in silence."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator
 from types import GeneratorType
 from typing import Any
 
 import torch
+from torch import nn
 
 from .._base import torch_private as private
 from .._base.errors import listing
 from .._base.protocol import Tensors
 from .._base.tensors import known_to_differ, tensors_in
 from .._modules.survey import Survey
+from .escapes import class_reference, refuse_escaped, refuse_parameter_hooks
 
 
 class Guard:
     """Made before a call, and asked after it."""
 
-    def __init__(self, survey: Survey, tensors: Tensors, arguments: object) -> None:
+    def __init__(
+        self, survey: Survey, tensors: Tensors, arguments: object, method: str | None
+    ) -> None:
         refuse_meta_weights(tensors, arguments)
+        is_traced = torch.compiler.is_dynamo_compiling()
+        problem = (
+            _while_tracing(survey.modules[0], method)
+            if is_traced
+            else survey.cached(class_reference, method)
+        )
+        if problem:
+            raise RuntimeError(problem)
         self.survey, self.tensors, self.arguments = survey, tensors, arguments
         self.is_eager = not torch.compiler.is_compiling()
+        if self.is_eager and torch.is_grad_enabled():
+            private.run_without_function_modes(refuse_parameter_hooks, survey, tensors)
         if self.is_eager:
             self.versions, self.first_node = (
                 private.run_without_function_modes(private.versions, tensors.values()),
@@ -36,6 +50,13 @@ class Guard:
         if isinstance(output, GeneratorType):
             return without_late_state(output, self.survey, twins)
         return output
+
+
+@private.constant_while_tracing
+def _while_tracing(module: nn.Module, method: str | None) -> str:
+    survey = Survey(module)
+    refuse_parameter_hooks(survey, {})
+    return class_reference(survey, method)
 
 
 def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
@@ -56,70 +77,22 @@ def refuse_written(tensors: Tensors, versions: list[int]) -> None:
         keys = [key for key, old, new in zip(tensors, versions, now, strict=True) if old != new]
         raise RuntimeError(
             f"The call wrote into the originals {listing(keys)} in place, and they have changed. "
-            "To have a forward or a transform write a per-call copy, start the tensor's chain with "
+            "To have a forward or a transform write a copy, start the tensor's chain with "
             "torch.clone."
         )
 
 
-def refuse_escaped(
-    survey: Survey, tensors: Tensors, arguments: object, output: object, first_node: int
-) -> None:
-    """Raise if the output was computed from one of the module's own parameters."""
-    if not private.may_be_in_a_graph(*survey.tensors()):
-        return
-    own = dict(zip(map(id, survey.tensors()), survey.slots, strict=True))
-    given = [private.unwrapped(t) for t in (*tensors.values(), *tensors_in(arguments))]
-    for tensor in given:
-        own.pop(id(tensor), None)
-    seen: set[Any] = {None, *(tensor.grad_fn for tensor in given)}
-    pending: list[Any] = [private.unwrapped(tensor).grad_fn for tensor in tensors_in(output)]
-    while pending:
-        node = pending.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        edges = node.next_functions
-        if edges:
-            if private.node_number(node) >= first_node:
-                pending += [child for child, _ in edges]
-        elif id(getattr(node, "variable", None)) in own:
-            raise RuntimeError(
-                f"The output depends on the module's own {own[id(node.variable)]!r}, reached "
-                "through a reference that cannot be redirected, so the originals would get no "
-                "gradient. Reach it through self, or through a hook's module argument."
-            )
-
-
-def refuse_new_buffers(survey: Survey, twins: list[Any]) -> None:
+def refuse_new_buffers(survey: Survey, twins: list[Any], is_kept: Callable[[str], bool]) -> None:
     """Raise for state that the call created, and that would vanish with the replica."""
     for path, twin in zip(survey.paths, twins, strict=True):
         for attribute, tensor in twin.__dict__[private.BUFFERS].items():
             is_cache = attribute in twin.__dict__[private.NON_PERSISTENT]
-            if tensor is not None and path + attribute not in survey.aliases and not is_cache:
+            is_new = tensor is not None and path + attribute not in survey.aliases
+            if is_new and not is_cache and is_kept(path + attribute):
                 way_out = "Run the module once before fr.init, or mark a cache persistent=False."
                 raise RuntimeError(
                     cannot_hold_message(path + attribute, "creates the buffer", way_out)
                 )
-
-
-def refuse_half_kept(
-    survey: Survey,
-    writers: dict[str, list[int]],
-    before: Mapping[str, Any],
-    after: Tensors,
-    kept: list[str],
-) -> None:
-    """Raise if one module changed a parameter, which is dropped, and a buffer, which is kept."""
-    buffer_of = {site[0]: key for key in kept for site in survey.slots[key].sites.values()}
-    for name, indices in writers.items():
-        keys = [buffer_of[index] for index in indices if index in buffer_of]
-        if keys and known_to_differ(before[name], after[name]):
-            raise RuntimeError(
-                f"The forward writes the parameter {name!r} along with the buffer {keys[0]!r}, but "
-                "only buffers are state, so the next call would see half of the change. For an "
-                "initialisation from data, run the module once before fr.init. Otherwise make "
-                "that parameter a buffer."
-            )
 
 
 def without_late_state(

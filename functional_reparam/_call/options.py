@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from .._base import torch_private as private
+from .._base.globs import matches
+
 
 @dataclass(frozen=True)
 class CallOptions:
@@ -15,3 +18,9 @@ class CallOptions:
     return_updates: bool = False
     lazy: bool = False
     remat: tuple[str, ...] = ()
+    discard: tuple[str, ...] = ()
+
+
+@private.constant_while_tracing
+def is_discarded(name: str, discard: tuple[str, ...]) -> bool:
+    return matches(name, discard)

@@ -1,20 +1,25 @@
 """The state of one call: copies of what its forward may write, and what became of them."""
 
-import warnings
+from collections.abc import Callable, Collection
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from .._base import torch_private as private
+from .._base.code import cached_by_class
 from .._base.protocol import Tensors
 from .._base.tensors import known_to_differ, tensors_in
 from .._base.torch_private import BUFFERS, PARAMETERS
+from .._modules.replica.bytecode import reached_methods
 from .._modules.survey import Survey, tensor_dict
+from .._weights.checking import note_resized
+from .._weights.derive import Weight
+from .._weights.reach import take_write
 from . import guards, norm_layers
-from .attributes import Attributes
-from .changes import changed_state, lost_state_message
-from .options import CallOptions
+from .attributes import custom_modules
+from .changes import assert_unchanged, changed_state, lost_state_message, lost_write_message
+from .options import CallOptions, is_discarded
 from .weights import CallWeights
 from .writes import Writes
 
@@ -24,33 +29,45 @@ class CallState:
 
     Attributes:
         copies: By first name, the buffers and the parameters that the forward may write.
-        carried: The copies of the buffers by path, which `functional_call` keeps up to date.
     """
 
     def __init__(self, weights: CallWeights, writes: Writes, arguments: object) -> None:
         self.weights, self.writes, self.survey = weights, writes, weights.plan.survey
         self.values = cast(Tensors, weights.values)  # All that the forward may write is built.
         self.copies = {name: _writable(self.values[name], arguments) for name in writes.parameters}
-        self.carried: dict[str, Any] = {}
+        self._rebound: dict[str, Any] = {}  # By path, what `functional_call` has handed back.
+        self._before = self.values
         # The buffers that only their norm layer writes, which copies them itself.
         self._statistics: dict[str, None] = {}
         self._certain: set[str] = set()
-        for name, is_statistic in self.survey.cached(_buffers):
+        for name, is_statistic, may_resize in self.survey.cached(_buffers):
             if is_statistic and not (writes.statistics or name in weights.plan.chains):
                 self._statistics[name] = None
                 continue
-            self.copies[name] = private.watched_copy(self.values[name])
-            for index, _, attribute in self.survey.slots[name].sites.values():
-                self.carried[self.survey.paths[index] + attribute] = self.copies[name]
+            # Torch fails on a copy-on-write tensor that is resized.
+            copy = Tensor.clone if may_resize else private.watched_copy
+            self.copies[name] = copy(self.values[name])
 
     def watch(self, twins: list[Any]) -> None:
-        """Note the replica as it is before the forward."""
+        """Have the replica's norm layers say what they write."""
         self.twins = twins
-        self._attributes = None if torch.compiler.is_compiling() else Attributes(self.survey, twins)
         for index in self.survey.cached(_norms):
             norm_layers.watch(
                 twins[index], self.survey.paths[index], self._certain, self._statistics
             )
+
+    def begin_after_train(self, frozen: Collection[str]) -> None:
+        """Start from what the replica's `train()` has written, with these parameters frozen."""
+        for name in frozen:
+            detached = self.held(name).detach()
+            self._seat(name, detached)
+            (self.copies if name in self.copies else self.values)[name] = detached
+        written = {name: self.copies[name].detach().clone() for name in self.writes.parameters}
+        self._before = self.values | written
+
+    def note_rebound(self, by_path: dict[str, Any]) -> None:
+        """Note what each tensor has become. `functional_call` has put the old ones back."""
+        self._rebound = by_path
 
     def by_path(self) -> Tensors:
         """Return the copies under each of their names."""
@@ -68,51 +85,69 @@ class CallState:
     def copy_late(self, name: str) -> None:
         """Put a copy in the place of a parameter that the running forward is about to write."""
         self.writes.parameters[name], self.copies[name] = [], _writable(self.values[name], ())
-        for index, kind, attribute in self.survey.slots[name].sites.values():
-            tensor_dict(self.twins[index], kind)[attribute] = self.copies[name]
+        self._seat(name, self.copies[name])
 
-    def updates(self, options: CallOptions) -> Tensors:
+    def _seat(self, name: str, tensor: Tensor) -> None:
+        for index, kind, attribute in self.survey.slots[name].sites.values():
+            tensor_dict(self.twins[index], kind)[attribute] = tensor
+
+    def updates(self, options: CallOptions, caches: Collection[str]) -> Tensors:
         """Return the originals that the call has changed. Raise if they would be lost."""
+
+        def is_kept(name: str) -> bool:
+            return name not in caches and not (
+                options.discard and is_discarded(name, options.discard)
+            )
+
         tensors, returned = self.weights.tensors, options.return_updates
-        guards.refuse_new_buffers(self.survey, self.twins)
-        after = self._buffers()
-        state = {key: value.detach() for key, value in self.weights.state.items()} | after
+        if options.discard == ("*",):
+            return {}
+        guards.refuse_new_buffers(self.survey, self.twins, is_kept)
+        state = {key: value.detach() for key, value in self.weights.state.items()}
+        state = {key: value for key, value in state.items() if is_kept(key)} | self._buffers(
+            is_kept
+        )
         # Where values cannot be read, a link may return state that has not changed.
         certain = self._certain.union(
             [k for k, v in self.weights.state.items() if private.has_values(v)]
         )
         training = not returned and any([twin.training for twin in self.twins])
         updates = changed_state(tensors, state, certain, returned, training)
-        if self._attributes is not None:
-            rebound = [key for key in updates if after.get(key) is not self.copies.get(key)]
-            for key in self._attributes.warn_of_lost(options.method, rebound):
-                del updates[key]
-            frozen = self._frozen_parameters()
-            kept = [key for key in updates if key in after and key not in certain]
-            dropped = {k: v for k, v in self.writes.parameters.items() if k not in frozen}
-            guards.refuse_half_kept(self.survey, dropped, self.values, self.copies, kept)
-            if frozen and not (returned or updates):
-                warnings.warn(lost_state_message(list(frozen), training), stacklevel=4)
-            updates |= frozen if returned else {}
+        written = self._parameters(is_kept, returned)
+        if written and not returned:
+            raise RuntimeError(lost_write_message(list(written)))
         if updates and not returned:
             raise RuntimeError(lost_state_message(list(updates), training))
+        for key in updates if not torch.compiler.is_compiling() else ():
+            if key in self.survey.slots and updates[key].shape != tensors[key].shape:
+                note_resized(self.survey, key)
         # A recomputed checkpoint writes the replica's copies once more.
-        return {key: new.clone() if key in self.copies else new for key, new in updates.items()}
+        updates = {key: new.clone() if key in self.copies else new for key, new in updates.items()}
+        return updates | {
+            key: new.clone()
+            for name in written
+            for key, new in self._stored(name, written[name]).items()
+        }
 
-    def _held(self, name: str) -> Any:
+    def held(self, name: str) -> Any:
         index, kind, attribute = self.survey.slots[name].sites[name]
         held = tensor_dict(self.twins[index], kind)
         return dict.get(held, attribute) if isinstance(held, dict) else held.get(attribute)
 
-    def _buffers(self) -> Tensors:
-        """Return, by key, the buffers that the call may have changed, if the originals can hold
-        them.
-        """
-        plan, after = self.weights.plan, {}
+    def _buffers(self, is_kept: Callable[[str], bool]) -> Tensors:
+        """Return the buffers that the call may have changed, if the originals can hold them."""
+        plan, slots, after = self.weights.plan, self.survey.slots, {}
+        carried = {
+            path: self._rebound.get(path, self.held(name))
+            for name in self.copies
+            if slots[name].kind == BUFFERS and is_kept(name)
+            for path in slots[name].sites
+            if path in self._rebound or path in self.survey.dotted
+        }
         for name in self._statistics:
-            if self._held(name) is not self.values[name]:
-                after[name] = self._held(name)
-        for path, new in (self.carried | after).items():
+            if self.held(name) is not self.values[name] and is_kept(name):
+                after[name] = self.held(name)
+        for path, new in (carried | after).items():
             name = self.survey.aliases[path].name
             if not isinstance(new, Tensor):
                 raise RuntimeError(
@@ -133,46 +168,64 @@ class CallState:
                         name, "writes the derived buffer", "Drop its transform."
                     )
                 )
-        order = self.survey.slots if self._statistics and self.carried else after
+        order = self.survey.slots if self._statistics and carried else after
         return {name: after[name] for name in order if name in after}
 
-    def _frozen_parameters(self) -> Tensors:
-        """Return the frozen parameters that the forward has changed or rebound."""
-        assert self._attributes is not None
-        names, found = list(self.writes.parameters), {}
-        for index in self._attributes.before:
-            names += [
-                self.survey.paths[index] + each for each in vars(self.twins[index])[PARAMETERS]
-            ]
-        for name in names:
-            slot, new = self.survey.slots.get(name), None
-            if slot is not None and name not in self.weights.plan.chains:
-                new = self._held(name)
-            if slot is None or not isinstance(new, Tensor) or new is self.values[name]:
+    def _parameters(self, is_kept: Callable[[str], bool], returned: bool) -> Tensors:
+        """Return the parameters that the forward has written or replaced, as it left them."""
+        found = {}
+        for name in dict.fromkeys([*self.writes.parameters, *self.survey.cached(_replaceable)]):
+            old, new = self._before[name], self._rebound.get(name, self.held(name))
+            is_tensor = isinstance(old, Tensor) and isinstance(new, Tensor)
+            if new is old or not is_tensor or not is_kept(name) or private.is_unwritten(new):
                 continue
-            layer = self.survey.modules[slot.sites[name][0]]
-            is_state = not (
-                slot.learns or self.values[name].requires_grad or vars(layer).get("max_norm")
-            )
-            if (
-                is_state
-                and not private.is_unwritten(new)
-                and known_to_differ(self.values[name], new)
-            ):
-                found[name] = new.detach()
+            old, new = old.detach(), new.detach()
+            if torch.compiler.is_compiling():
+                # A graph returns it whether it changes or not, which suits only frozen ones.
+                is_state = not (self.survey.slots[name].learns or name in self.weights.plan.chains)
+                if returned and is_state:
+                    found[name] = new
+                else:
+                    assert_unchanged(old.to(new), new, lost_write_message([name]))
+            elif known_to_differ(old.to(new), new):  # A cast alone changes nothing.
+                found[name] = new
         return found
 
+    def _stored(self, name: str, weight: Tensor) -> Tensors:
+        """Return the originals that give a parameter this value."""
+        plan, tensors = self.weights.plan, self.weights.tensors
+        chain = plan.chains.get(name)
+        if chain is None or not chain.links:
+            return {name: weight}
+        if Weight(chain).count_varying(self.weights.given(chain), self.weights.mode_of(name)):
+            deed, way_out = "writes the random or stateful weight", f"Pass discard={name!r}."
+            raise RuntimeError(guards.cannot_hold_message(name, deed, way_out))
+        return take_write(chain, weight, tensors, plan.pinned())
 
-def _buffers(survey: Survey) -> list[tuple[str, bool]]:
-    """Return each buffer, and whether it is a statistic of one of torch's norm layers and nothing
-    else.
-    """
+
+def _replaceable(survey: Survey) -> list[str]:
+    """Return the parameters of modules that run code of the user's, which may assign to them."""
+    custom = set(survey.cached(custom_modules))
+    slots = survey.slots.items()
+    return [n for n, s in slots if s.kind == PARAMETERS and s.sites[n][0] in custom]
+
+
+@private.constant_while_tracing
+@cached_by_class
+def _resizes(cls: type) -> bool:
+    names = {name for _, reading in reached_methods([cls], ["forward"]) for name in reading.names}
+    return not names.isdisjoint(["resize_", "resize_as_"])
+
+
+def _buffers(survey: Survey) -> list[tuple[str, bool, bool]]:
+    """Return each buffer, whether only a norm layer of torch's has it, and if it may be resized."""
     found = []
     for name, slot in survey.slots.items():
         index, kind, attribute = slot.sites[name]
         if kind == BUFFERS:
             is_statistic = norm_layers.is_statistic(survey.modules[index], attribute)
-            found.append((name, is_statistic and len(slot.sites) == 1))
+            may_resize = not slot.tensor.numel() or _resizes(type(survey.modules[index]))
+            found.append((name, is_statistic and len(slot.sites) == 1, may_resize))
     return found
 
 

@@ -28,6 +28,10 @@ _USE_EAGER = (
     "The module {}, which torch.func cannot enter. Wrap the function that calls it in "
     "fr.func.eager, with the originals as arguments, or differentiate with backward()."
 )
+_USE_BUFFER = (
+    "The module writes into an argument or a plain tensor attribute, which torch.func forbids. "
+    "Have it write a copy, or make the attribute a buffer."
+)
 _BATCHING_ERRORS = ("vmap", "Batching rule", "broadcast shape", "require gradient", "retain_grad")
 # By words of torch's own error, what the module does.
 _ONLY_EAGER = {
@@ -80,6 +84,8 @@ def _may_need_stand_ins(module: nn.Module) -> bool:
 def _way_out(error: RuntimeError) -> str | None:
     """Return advice for an error of torch's that `fr.func` solves."""
     text, stack = str(error), private.torch_func_stack()
+    if "mutate a captured Tensor" in text:
+        return _USE_BUFFER
     cause = next((cause for words, cause in _ONLY_EAGER.items() if words in text), None)
     is_batching = any(words in text for words in _BATCHING_ERRORS)
     if cause is None:

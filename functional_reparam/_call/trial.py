@@ -12,24 +12,29 @@ from torch.overrides import TorchFunctionMode
 
 from .._base import torch_private as private
 from .._base.tensors import tensors_in
-from .._base.writes import written_by
+from .._base.writes import GET_DATA, written_by
 from .._modules.layers import is_stock
 from .._modules.survey import Survey
 from ..func._stand_ins.mode import in_mode
+from .escapes import escape_error, own_tensors
 from .state import CallState
 from .writes import seen_writes
 
+_QUESTIONS = "__get__", "size", "dim", "numel", "data_ptr", "__hash__", "untyped_storage"
 
-def watch_first_call(forward: Callable[[], Any], state: CallState, method: str | None) -> Any:
+
+def watch_first_call(
+    forward: Callable[[], Any], state: CallState, mode: Any, arguments: object
+) -> Any:
     """Run the forward. The first time in this mode, give it a copy of whatever it writes."""
     if torch.compiler.is_compiling():
         return forward()
     passed = state.survey.cached(_passed)
-    mode = method, state.twins[0].training, torch.is_grad_enabled(), *state.weights.plan.chains
+    mode = *mode, *state.weights.plan.chains
     if mode in passed or not _can_watch(state.survey.modules, state.twins):
         passed.add(mode)
         return forward()
-    output = in_mode(_CopyOnWrite(state), forward)
+    output = in_mode(_CopyOnWrite(state, arguments), forward)
     passed.add(mode)
     return output
 
@@ -47,9 +52,13 @@ def _can_watch(modules: list[nn.Module], twins: list[Any]) -> bool:
 
 
 class _CopyOnWrite(TorchFunctionMode):
-    """Follows the originals through their views, to make each view again from a copy."""
+    """Follows the originals through their views, to make each view again from a copy.
 
-    def __init__(self, state: CallState) -> None:
+    It also refuses the module's own tensors.
+    """
+
+    def __init__(self, state: CallState, arguments: object) -> None:
+        self.own = own_tensors(state.survey, state.weights.tensors, arguments)
         self.state, self.has_gradients = state, torch.is_grad_enabled()
         self.views: dict[int, tuple[Tensor, str, Callable[[Tensor], Tensor]]] = {
             id(tensor): (tensor, name, lambda copy: copy) for name, tensor in state.originals_held()
@@ -61,6 +70,9 @@ class _CopyOnWrite(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        escaped = [t for t in tensors_in((args, kwargs)) if id(t) in self.own]
+        if escaped and (func == GET_DATA or getattr(func, "__name__", "") not in _QUESTIONS):
+            raise escape_error(self.own[id(escaped[0])])
         for target in written_by(func, args, kwargs):
             if id(target) in self.views and self.views[id(target)][1] not in self.state.copies:
                 with torch.set_grad_enabled(self.has_gradients):

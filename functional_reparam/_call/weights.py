@@ -1,6 +1,8 @@
 """The weights of one call: deriving them, and seating them in its replica."""
 
-from collections.abc import Callable, Collection
+import functools
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ class CallWeights(Derivation):
         plan: The checked plan.
         tensors: All originals.
         options: The callable's options.
+        modes: The mode of each module, or one for all, or None for their own.
         written: The tensors that the forward may write, which must be built.
         blocks: The submodules that are recomputed, and so derive their weights themselves.
     """
@@ -33,10 +36,11 @@ class CallWeights(Derivation):
         plan: Plan,
         tensors: Tensors,
         options: CallOptions,
+        modes: Sequence[bool] | bool | None,
         written: Collection[str],
         blocks: list[nn.Module],
     ) -> None:
-        super().__init__(plan, tensors, options.training, options.generator)
+        super().__init__(plan, tensors, modes, options.generator)
         eager = not torch.compiler.is_compiling()
         self._is_lazy = options.lazy and eager and not private.in_torch_func()
         self._inside = {plan.survey.index_of[id(m)] for block in blocks for m in block.modules()}
@@ -49,11 +53,10 @@ class CallWeights(Derivation):
         self.values = {**tensors, **self.values}
 
     def _derive_stacks(self, written: Collection[str]) -> None:
-        modules, owners = self.plan.survey.modules, self.plan.owners
         for stack in self.plan.stacks:
-            modes = {modules[owners[name]].training for name in stack.names}
+            modes = set(map(self.mode_of, stack.names))
             is_plain = not written or not any(name in written for name in stack.names)
-            if is_plain and (self.training is not None or len(modes) == 1):
+            if is_plain and len(modes) == 1:
                 weights, state = stack.derive(self.tensors, self.context(stack.chain)) or ({}, {})
                 self.values.update(weights)
                 self.state.update(state)
@@ -85,6 +88,7 @@ class CallWeights(Derivation):
                 state = twins[index].__dict__
                 if not tracing and type(state[PARAMETERS]) is not BuiltOnRead:
                     state[PARAMETERS] = BuiltOnRead(state[PARAMETERS])
+                    state[private.APPLY] = functools.partial(_cast, weakref.ref(twins[index]))
                 if weight.start < len(weight.chain.links):
                     operation = operation_of(survey.modules[index])
                     if operation is not None:
@@ -106,6 +110,23 @@ def _derived_paths(plan: Plan) -> list[tuple[str, str]]:
         for index, kind, attribute in survey.slots[name].sites.values()
         if kind != private.BUFFERS  # Those come with the state.
     ]
+
+
+def _cast(weak: Any, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    """Do what `layer.to(...)` does, without a write into a deferred weight or an original."""
+    layer = weak()
+    for child in layer.children() if recurse else ():
+        getattr(child, private.APPLY)(convert)
+    for held in (vars(layer)[PARAMETERS], vars(layer)[private.BUFFERS]):
+        for name, value in list(dict.items(held)):
+            like = value.absent("") if isinstance(value, Deferred) else value
+            probe = None if like is None else torch.empty(0, dtype=like.dtype, device=like.device)
+            if probe is not None and (convert(probe).dtype, convert(probe).device) != (
+                probe.dtype,
+                probe.device,
+            ):
+                held[name] = convert(value.build() if isinstance(value, Deferred) else value)
+    return layer
 
 
 class _ActingForward:

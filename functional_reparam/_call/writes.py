@@ -67,8 +67,11 @@ class Writes(NamedTuple):
     statistics: bool
 
 
-def find_writes(survey: Survey, method: str | None = None, derived: Any = ()) -> Writes:
+def find_writes(
+    survey: Survey, method: str | None = None, derived: Any = (), sets_mode: bool = False
+) -> Writes:
     """Read the code that a call reaches. `derived` holds the names that have a chain."""
+    method = f"{method or ''}.train" if sets_mode else method
     if torch.compiler.is_dynamo_compiling():  # It runs `_while_tracing` outside its trace.
         names, statistics = _while_tracing(survey.modules[0], method, tuple(derived))
         return Writes({name: [] for name in names}, statistics)
@@ -92,6 +95,14 @@ def seen_writes(survey: Survey) -> set[str]:
 def _while_tracing(module: nn.Module, method: str | None, derived: Any) -> tuple[Any, bool]:
     found = find_writes(Survey(module), method, derived)
     return tuple(sorted(found.parameters)), found.statistics
+
+
+@private.constant_while_tracing
+def mutated_names(module: nn.Module) -> tuple[str, ...]:
+    """Return all names in those functions of a tree that change something in place."""
+    survey = Survey(module)
+    codes = [_with_instance(code, survey.modules[i]) for i, code in _suspects(survey, None)[0]]
+    return tuple(sorted({name for code in codes for name in code.mutated}))
 
 
 def _named(survey: Survey, index: int, code: Code, derived: Any) -> Iterator[str]:

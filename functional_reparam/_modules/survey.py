@@ -56,6 +56,7 @@ class Survey(Memoized):
         paths: Each module's first path, ending in a dot unless it is the root.
         slots: The tensors by first name.
         aliases: The same tensors by every name.
+        dotted: The names of those whose own name in their module has a dot.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -66,6 +67,7 @@ class Survey(Memoized):
         self.slots: dict[str, Slot] = {}
         self.aliases: dict[str, Slot] = {}
         self.index_of: dict[int, int] = {}
+        self.dotted: list[str] = []
         self.has_adopted, self.facts = False, {}
         self.by_path: dict[str, int] = {}
         self.by_id: dict[int, Slot] = {}
@@ -99,6 +101,8 @@ class Survey(Memoized):
         if slot is None:
             slot = self.slots[name] = self.by_id[id(tensor)] = Slot(name, tensor, site[1], {})
         slot.sites[name] = site
+        if "." in site[2]:
+            self.dotted.append(name)
         self.aliases[name] = slot
         return slot
 
@@ -108,6 +112,10 @@ class Survey(Memoized):
 
     def owner(self, name: str) -> tuple[int | None, str]:
         """Return the index of the module that a dotted name points into, and its last part."""
+        for dotted in self.dotted:
+            index, _, attribute = self.aliases[dotted].sites[dotted]
+            if name == dotted or name.startswith(f"{dotted}_"):
+                return index, attribute + name[len(dotted) :]
         path, dot, attribute = name.rpartition(".")
         return self.by_path.get(path + dot), attribute
 

@@ -1,6 +1,6 @@
 """Making the originals from a module's tensors."""
 
-import warnings
+from itertools import combinations
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from .._base.errors import listing, suggest
 from .._base.globs import Patterns, as_patterns, matches
 from .._base.protocol import Field, Role, Tensors
 from .._base.tensors import detached_copy, is_inexact
-from .._base.torch_private import has_values
+from .._base.torch_private import has_values, memory_of
+from .._call import refuse_parameter_hooks
 from .._modules.layers import statistics_of
 from .._weights.chain import Chain
 from .._weights.plan import Plan
@@ -54,7 +55,8 @@ def init(
             f"The module has {listing(meta)} on the meta device, with no values to start from, "
             "beside real tensors. Load the weights first."
         )
-    _warn_of_shared_memory(plan)
+    _refuse_shared_memory(plan)
+    refuse_parameter_hooks(plan.survey, {})
     warn_of_unclaimed_stacks(plan.chains.values())
     tensors, roles = _started(plan, generator)
     Plan(module, transforms, tensors).check(tensors)
@@ -99,21 +101,40 @@ def _started(plan: Plan, generator: torch.Generator | None) -> tuple[Tensors, di
     return tensors, roles
 
 
-def _warn_of_shared_memory(plan: Plan) -> None:
-    first_at: dict[object, str] = {}
+def _refuse_shared_memory(plan: Plan) -> None:
+    by_memory: dict[int, list[str]] = {}
     for name, slot in plan.survey.slots.items():
         tensor = slot.tensor
-        if type(tensor) is not nn.Parameter or not (tensor.requires_grad or name in plan.chains):
-            continue
-        if tensor.layout == torch.strided and tensor.numel() and has_values(tensor):
-            first = first_at.setdefault((tensor.device, tensor.data_ptr()), name)
-            if first != name:
-                warnings.warn(
-                    f"{first!r} and {name!r} are two parameters on the same memory. Their "
-                    "originals are separate and will move apart. To tie them, use one Parameter, "
-                    "and transpose it inside forward if need be.",
-                    stacklevel=3,
+        is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided
+        if is_plain and tensor.numel() and has_values(tensor):
+            by_memory.setdefault(memory_of(tensor), []).append(name)
+    for names in by_memory.values():
+        for pair in combinations(names, 2):
+            one, other = (plan.survey.slots[name].tensor for name in pair)
+            moves = (
+                one.requires_grad or other.requires_grad or not plan.chains.keys().isdisjoint(pair)
+            )
+            if moves and _overlap(one, other):
+                raise ValueError(
+                    f"{pair[0]!r} and {pair[1]!r} are two parameters on the same memory, but their "
+                    "originals would move apart. To tie them, use one Parameter, and transpose it "
+                    "inside forward if need be, or derive one with fr.From. To part them, clone "
+                    "one."
                 )
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    """Return whether two views of one memory have an entry in common."""
+    starts = [int(each.storage_offset()) for each in (one, other)]
+    ends = [
+        start + 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+        for start, x in zip(starts, (one, other), strict=True)
+    ]
+    if max(starts) >= min(ends) or starts[0] == starts[1]:
+        return starts[0] == starts[1]
+    marks = torch.zeros(max(ends) - min(starts), dtype=torch.bool, device="cpu")
+    marks.as_strided(one.shape, one.stride(), starts[0] - min(starts)).fill_(True)
+    return bool(marks.as_strided(other.shape, other.stride(), starts[1] - min(starts)).any())
 
 
 def _matching(patterns: tuple[str, ...], able: list[str], keys: list[str]) -> set[str]:

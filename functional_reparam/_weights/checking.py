@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from operator import attrgetter
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from .._base import torch_private as private
 from .._base.errors import describe, listing, suggest
 from .._base.protocol import Tensors
 from .._modules.survey import Survey
@@ -14,6 +16,7 @@ from .chain import Chain
 Shapes = Mapping[str, tuple[int, ...] | None]
 
 _SHAPE, _IS_META = attrgetter("shape"), attrgetter("is_meta")
+_RESIZED: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 _TENSOR_TYPES = frozenset({Tensor, nn.Parameter})
 
 
@@ -30,7 +33,11 @@ def check_originals(
         if not isinstance(tensor, Tensor):
             raise TypeError(f"originals[{key!r}] must be a tensor, not {describe(tensor)}.")
         shape = shapes[key]
-        if shape is not None and tensor.shape != shape:
+        if (
+            shape is not None
+            and tensor.shape != shape
+            and not _is_sized_by_input(survey, chains, key)
+        ):
             raise ValueError(_wrong_shape(key, tuple(shape), tuple(tensor.shape)))
         if tensor.is_meta:
             meta.append(key)
@@ -42,6 +49,23 @@ def check_originals(
     if len(tensors) < len(shapes):
         return tensors | _from_module(survey, [k for k in shapes if k not in tensors], strict)
     return tensors
+
+
+def note_resized(survey: Survey, key: str) -> None:
+    """Accept any shape for a buffer that a call has returned in a new one."""
+    _RESIZED.setdefault(survey.modules[0], set()).add(key)
+
+
+@private.constant_while_tracing
+def _was_resized(module: nn.Module, key: str) -> bool:
+    return key in _RESIZED.get(module, ())
+
+
+def _is_sized_by_input(survey: Survey, chains: Mapping[str, Chain], key: str) -> bool:
+    slot = survey.slots.get(key)
+    if slot is None or slot.kind != private.BUFFERS or key in chains:
+        return False
+    return not slot.tensor.numel() or _was_resized(survey.modules[0], key)
 
 
 def have_exact_shapes(shapes: Shapes, tensors: Tensors) -> bool:

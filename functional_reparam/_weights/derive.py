@@ -1,6 +1,6 @@
 """From originals to weights. The callable and `as_module` both go through `Weight.derive`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -112,7 +112,7 @@ class Derivation:
     Args:
         plan: The checked plan.
         tensors: All originals.
-        training: The mode of all chains, or None for that of each one's module.
+        training: The mode of all chains, or of each module, or None for the modules' own.
         generator: For the links that draw.
 
     Attributes:
@@ -124,7 +124,7 @@ class Derivation:
         self,
         plan: Plan,
         tensors: Tensors,
-        training: bool | None = False,
+        training: Sequence[bool] | bool | None = False,
         generator: torch.Generator | None = None,
     ) -> None:
         self.plan, self.tensors, self.training, self.generator = plan, tensors, training, generator
@@ -133,11 +133,15 @@ class Derivation:
         self._built: Tensors = {}
         self._memo: Memo = {}
 
+    def mode_of(self, name: str) -> bool:
+        """Return whether a chain runs in training mode."""
+        index = self.plan.owners[name]
+        if self.training is None:
+            return self.plan.survey.modules[index].training
+        return self.training if isinstance(self.training, bool) else self.training[index]
+
     def context(self, chain: Chain) -> Context:
-        training = self.training
-        if training is None:
-            training = self.plan.survey.modules[self.plan.owners[chain.name]].training
-        return chain.context(training, self.generator, self._memo)
+        return chain.context(self.mode_of(chain.name), self.generator, self._memo)
 
     def given(self, chain: Chain) -> Mapping[str, Tensor]:
         """Return what a chain's links are given."""

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 
 from .._base import torch_private as private
 from .._base.dicts import Transforms
+from .._base.objects import ATOMS
 from .._base.protocol import Tensors
 from .._base.torch_private import BUFFERS, CHILDREN, PARAMETERS
-from .._modules.replica.references import ATOMS
 from .._modules.survey import Slot, tensor_dict
 from .checking import have_exact_shapes
 from .plan import Plan

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.protocol import Tensors
-from .._base.tensors import differs, is_inexact, or_one
+from .._base.tensors import differs, is_inexact, is_same, or_one
 from .._base.torch_private import any_in_batch, has_values
 from .chain import Chain
 from .inverse import invert
@@ -70,3 +70,25 @@ def reach(
         key: value.to(tensors[key].dtype) if key in tensors else value
         for key, value in stored.items()
     }
+
+
+def take_write(chain: Chain, weight: Tensor, tensors: Tensors, pinned: Container[str]) -> Tensors:
+    """Return the originals that change when code writes this value into a derived weight.
+
+    What a mask hides stays hidden, as it does in training.
+    """
+    with torch.no_grad():
+        stored = reach(chain, weight.detach(), tensors, True, "", pinned)
+        result = chain.weight(tensors | stored)
+        for key in chain.reads:
+            is_mask = key in tensors and tensors[key].dtype == torch.bool
+            if is_mask and tensors[key].shape == weight.shape:
+                result = torch.where(tensors[key], result, weight)
+        if not reproduces(result, weight.detach()):
+            raise RuntimeError(
+                f"Code wrote into the derived weight {chain.name!r}, but {chain} cannot give that "
+                "value. Initialise the module before fr.init, or project the value with "
+                "fr.assign(..., project=True). To drop a forward's write, pass "
+                f"discard={chain.name!r} to fr.reparametrize."
+            )
+    return {key: value for key, value in stored.items() if not is_same(value, tensors[key])}

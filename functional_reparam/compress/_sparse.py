@@ -60,10 +60,8 @@ class Sparse(Transform):
         return (weight[kept],), {"columns": kept.nonzero()[:, 1].int(), "offsets": offsets.int()}
 
     def right_inverse(self, weight: Tensor, own: Tensors, ctx: Context) -> tuple[Any, Tensors]:
-        pattern = self._pattern(own["columns"], own, ctx)
-        places = pattern.places()
-        counts = pattern.dense(torch.ones_like(places), places).flatten()
-        return (to_rows(weight, ctx.layout).flatten()[places] / counts[places],), own
+        places = self._pattern(own["columns"], own, ctx).places()
+        return (to_rows(weight, ctx.layout).flatten()[places],), own
 
     def forward(self, x: tuple[Tensor], own: Tensors, ctx: Context) -> Tensor:
         pattern = self._pattern(x[0], own, ctx)

@@ -84,13 +84,22 @@ class Pattern:
             low, high = map(int, columns.aminmax()) if is_plain else columns.aminmax()
             is_outside = (low < 0) | (high >= width)
             _refuse(is_outside, f"{self.keys[0]!r} must hold columns from 0 to {width - 1}.")
+            repeats = (
+                self.kept(Pattern._has_repeats) if is_eager_autograd() else self._has_repeats()
+            )
+            _refuse(repeats, f"{self.keys[0]!r} must name each column of a row once.")
+
+    def _has_repeats(self) -> Tensor | bool:
+        places = self.places().sort().values
+        found = (places[1:] == places[:-1]).any()
+        return bool(found) if is_eager_autograd() and has_values(found) else found
 
     def places(self) -> Tensor:
         """Return each value's place in the flat matrix."""
         return _places(self.columns, self.offsets, self.shape[1])
 
     def dense(self, values: Tensor, places: Tensor) -> Tensor:
-        """Return the whole matrix. Values in one place add up, as they do in the kernels."""
+        """Return the whole matrix."""
         flat = values.new_zeros(self.shape[0] * self.shape[1])
         add = flat.scatter_add_ if is_eager_autograd() else flat.scatter_add
         return add(0, places, values).view(self.shape)

@@ -1,6 +1,5 @@
 """A `Pruner` as a callback of Lightning. Only `Pruner.for_lightning` imports this file."""
 
-import warnings
 from typing import Any
 
 from lightning.pytorch import Callback
@@ -14,11 +13,10 @@ class LightningPruner(Callback):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._begun = None
         if any(getattr(callback, "_use_buffers", False) for callback in trainer.callbacks):
-            warnings.warn(
+            raise ValueError(
                 "A weight-averaging callback averages buffers. It would never turn an entry of a "
                 "bool mask off, so the run would end dense, and it inflates a spectral norm. Give "
-                "it use_buffers=False.",
-                stacklevel=1,
+                "it use_buffers=False."
             )
 
     def on_train_batch_start(self, trainer: Any, module: Any, *args: Any) -> None:

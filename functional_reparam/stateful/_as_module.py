@@ -8,6 +8,7 @@ from .._base.errors import listing, require_flag, require_generator
 from .._base.layout import ASSUMED
 from .._base.protocol import Tensors
 from .._base.torch_private import BUFFERS, NON_PERSISTENT, PARAMETERS, is_compile_wrapper
+from .._call import refuse_parameter_hooks
 from .._call.writes import find_writes
 from .._modules.layers import statistics_of
 from .._modules.replica.references import References
@@ -39,13 +40,15 @@ def as_module(
     exactly the keys of `originals`, and its `originals()` method returns them as
     `(params, buffers)`, and `load_originals(tensors)` copies some or all of them in. A call stores
     its own state updates. An attribute such as `layer.weight` is the derived weight;
-    `get_parameter` gives what is stored.
+    `get_parameter` gives what is stored. A write into the weight, as by `nn.init`, reaches the
+    originals through the chain's inverse, or raises.
 
     Args:
         module: The program. It is neither changed nor kept, and may be a skeleton.
         originals: What requires a gradient becomes a parameter, and the rest buffers. If nothing
             does, the first of two dicts is trained. Their memory is taken over and not copied, so
-            training changes their values. Build optimizers from the result's `parameters()`.
+            training changes their values. A second module gets copies.
+            Build optimizers from the result's `parameters()`.
         transforms: For each tensor name, a transform or a tuple of them, applied left to right.
         frozen_as_parameters: Hold frozen weights, such as the base under an adapter, as parameters
             without a gradient, as the module does. False makes them buffers, which
@@ -71,17 +74,21 @@ def as_module(
     require_generator(generator)
     plan, tensors = bind(module, originals, transforms)
     _refuse_unfit(plan)
+    refuse_parameter_hooks(plan.survey, {})
     survey, written = plan.survey, set(find_writes(plan.survey, None, plan.chains).parameters)
     tensors, borrowed = take_originals(plan, originals, tensors, written, frozen_as_parameters)
     markers = {name: torch.empty(0) for name, chain in plan.chains.items() if chain.links}
-    twins = Replica(survey, tensors | markers, lasting=True).modules
+    twins = Replica(survey, tensors | markers, purpose="lasting").modules
     repeats = _register(plan, tensors, twins)
     _convert_all(
         twins, _sites(plan, _weights(plan, tensors, written), twins), Calls(lazy, generator)
     )
-    for key in {key for chain in plan.ordered.values() for key in _buffers_read(plan, chain)}:
+    for key in {
+        key for chain in plan.ordered.values() for key in _changing_sources(plan, chain, written)
+    }:
         index, attribute = _place(plan, key)
         vars(twins[0])[PART].read_buffers[key] = twins[index] if index else None, attribute
+    _point_optimizers_at_originals(plan, twins, markers, tensors)
     _refuse_kept(twins, markers)
     keep_ledger(twins[0], RootLedger(keys=list(tensors), repeats=repeats, borrowed=borrowed))
     root: nn.Module = twins[0]
@@ -105,6 +112,29 @@ def _refuse_unfit(plan: Plan) -> None:
             )
     for name in statistics_of(survey) & plan.chains.keys():
         raise ValueError(lost_write(name))
+
+
+def _point_optimizers_at_originals(
+    plan: Plan, twins: list[nn.Module], markers: Tensors, tensors: Tensors
+) -> None:
+    """Have an optimizer that the module holds train a derived weight's originals in its place."""
+    names = {id(marker): name for name, marker in markers.items()}
+    for held in References([vars(twin) for twin in twins], names).leading.values():
+        for group in held.param_groups if isinstance(held, torch.optim.Optimizer) else ():
+            params: list[Tensor] = []
+            for param in group["params"]:
+                if id(param) not in names:
+                    params.append(param)
+                    continue
+                if held.state.pop(param, None):  # type: ignore[attr-defined]
+                    raise ValueError(
+                        f"The module holds an optimizer with a state for {names[id(param)]!r}, "
+                        "which does not fit its originals. Clear that state, or take it out."
+                    )
+                own = [tensors[key] for key in plan.chains[names[id(param)]].fields]
+                params += [tensor for tensor in own if tensor.requires_grad]
+            group["params"] = list(dict.fromkeys(params))
+            group.pop("param_names", None)
 
 
 def _refuse_kept(twins: list[nn.Module], markers: Tensors) -> None:
@@ -188,15 +218,15 @@ def _weights(plan: Plan, tensors: Tensors, written: set[str]) -> dict[str, Weigh
     for weight in weights.values():
         with torch.no_grad():
             given = weight.chain.given(tensors, derived)
-        least = 1 if _buffers_read(plan, weight.chain) else 0
+        least = 1 if _changing_sources(plan, weight.chain, written) else 0
         weight.varying = [max(least, weight.count_varying(given, mode)) for mode in (False, True)]
     return weights
 
 
-def _buffers_read(plan: Plan, chain: Chain) -> list[str]:
-    """Return the module's buffers that a chain starts from, which the forward may change."""
+def _changing_sources(plan: Plan, chain: Chain, written: set[str]) -> list[str]:
+    """Return the module's tensors that a chain starts from, and that the forward may change."""
     slots, stored = plan.survey.slots, [key for key in chain.sources if key not in chain.upstream]
-    return [key for key in stored if key in slots and slots[key].kind == BUFFERS]
+    return [k for k in stored if k in slots and (slots[k].kind == BUFFERS or k in written)]
 
 
 def _convert_all(twins: list[nn.Module], sites: list[dict[str, Site]], calls: Calls) -> None:

@@ -21,6 +21,7 @@ from .._base.torch_private import (
     RNN_WEIGHT_REFS,
     RNN_WEIGHTS,
     asked_by_bookkeeper,
+    fx_tracer,
 )
 from .._modules.layers import is_stock
 from .._modules.unsupported import PART
@@ -29,7 +30,8 @@ from ._forwards import OWN_FORWARD, acting_forward, as_call, own_forward, value_
 from ._frames import ModuleState, current_frame, lost_write
 from ._records import as_record, from_record
 from ._storage import METHODS
-from ._trainers import saving_originals, watch_gradients
+from ._tracing import traced_weight
+from ._trainers import refusing_averages, saving_originals, watch_gradients
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,38 @@ def _new_subclass(base: Any, recipe: Recipe) -> Any:
         body |= METHODS | {"_watch_gradients": watch_gradients, REPLICATE: _refuse_data_parallel}
     if recipe.is_root and hasattr(base, "save_pretrained"):
         body["save_pretrained"] = saving_originals(base.save_pretrained)
-    return type(base)(base.__name__, (base,), body)
+    if recipe.is_root:
+        body["buffers"] = refusing_averages(base.buffers)
+    if issubclass(base, torch.fx.GraphModule):
+        body |= _for_a_graph(base)
+    try:
+        return type(base)(base.__name__, (base,), body)
+    except (TypeError, ValueError):  # Its `__init_subclass__` wants a keyword, such as a new name.
+        return type(base)(base.__name__, (_Unannounced, base), body)
+
+
+class _Unannounced:
+    """Comes before a base, which then does not hear of its subclass."""
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+def _for_a_graph(base: Any) -> dict[str, Any]:
+    """Have `recompile` write the new `forward` into the base, where ours looks it up."""
+
+    def recompile(self: Any) -> Any:
+        own, self.__class__ = type(self), base
+        try:
+            return self.recompile()
+        finally:
+            self.__class__ = own
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return base.forward(self, *args, **kwargs)
+
+    return {"recompile": recompile, "forward": as_call(forward, "forward", base.forward)}
 
 
 def _refuse_data_parallel(self: nn.Module) -> None:
@@ -134,6 +167,7 @@ def _blank(base: type, *recipe: Any) -> Any:
 def _methods(base: type) -> dict[str, FunctionType]:
     """Return the public methods that a class adds to torch's own."""
     names = {name for cls in base.__mro__ if not is_stock(cls) for name in vars(cls)}
+    names.discard("reset_parameters")  # It writes the weights, and not one draw of them.
     found = {name: inspect.getattr_static(base, name) for name in names if name[0] != "_"}
     return {
         name: method
@@ -153,6 +187,8 @@ def _property(base: Any, attribute: str) -> property:
             if stored is None:
                 raise AttributeError(attribute)
             return stored
+        if not torch.compiler.is_dynamo_compiling() and (tracer := fx_tracer()) is not None:
+            return traced_weight(tracer, site, self, attribute)  # type: ignore[no-any-return]
         try:
             value = value_of(self, attribute)
             return value.read() if isinstance(value, Deferred) else value

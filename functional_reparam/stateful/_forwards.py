@@ -16,6 +16,7 @@ from .._base.torch_private import (
     is_eager_autograd,
     is_sharded,
 )
+from .._call.changes import assert_unchanged
 from .._call.remat import CHECKPOINT, as_checkpoint, checkpointing_modules, recomputed, seats_of
 from .._call.transformed import call_transformed
 from .._modules.operations import operation_of
@@ -25,6 +26,7 @@ from .._weights.deferred.weight import Value, run_layer
 from ._frames import Calls, Frame, ModuleState, can_reuse_callers_frame, in_frame
 from ._reads import derive_ahead, read
 from ._sites import Site
+from ._writes import cannot_store_message
 
 # Where a module's own `forward` attribute moves, as it would hide the class's.
 OWN_FORWARD = "_reparam_forward"
@@ -50,9 +52,16 @@ def as_call(function: Callable[..., Any], name: str, model: Callable[..., Any]) 
                 # A graph cannot remember a draw from inside a checkpoint, so all come first.
                 try:
                     calls.traced = {}
-                    for reader, site in once:
-                        _traced(calls, site, reader)
-                    return function(self, *args, **kwargs)
+                    values: list[Any] = [_traced(calls, site, reader) for reader, site in once]
+                    written = [
+                        (site.weight.chain.name, value, value.detach().clone())
+                        for (_, site), value in zip(once, values, strict=True)
+                        if site.weight.written
+                    ]
+                    output = function(self, *args, **kwargs)
+                    for key, value, before in written:
+                        assert_unchanged(before, value.detach(), cannot_store_message(key))
+                    return output
                 finally:
                     calls.traced = None
             break_graph(_NEEDS_A_CALL)

@@ -9,7 +9,6 @@ A weight that is needed in a second frame is derived again, from the `FirstUse` 
 import functools
 import math
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -32,6 +31,7 @@ from .._weights.deferred.backward import PLAIN, autograd_scope
 from .._weights.deferred.readers import WriteCheck
 from .._weights.deferred.weight import Deferred, Value
 from ._sites import Site
+from ._writes import WrittenInCall
 
 # How many calls may wait for a backward pass that recomputes their random or stateful weights.
 WAITING = 64
@@ -80,6 +80,7 @@ class Call:
         buffers_before: By key, the buffers that weights start from, as the call found them.
         buffers: The derived buffers that it has read, which it may not write.
         deferred: Likewise its deferred weights.
+        written: By name, the weights that it may write.
     """
 
     entry: tuple[int, str]
@@ -93,6 +94,7 @@ class Call:
     buffers_before: Tensors = field(default_factory=dict)
     buffers: list[WriteCheck] = field(default_factory=list)
     deferred: list[Deferred] = field(default_factory=list)
+    written: dict[str, WrittenInCall] = field(default_factory=dict)
 
 
 class Frame:
@@ -117,7 +119,6 @@ class Calls:
         traced: While the root's forward is being compiled, its random and stateful weights.
         waiting: The latest calls that read such a weight inside a checkpoint.
         enclosing: By thread, the backward pass and the call of the outermost node that recomputes.
-        last_read: The weight that was last read outside a call.
         on_gradient: Told of the gradient of each weight that is derived.
         has_warned: Whether `save_pretrained` has said what it writes.
     """
@@ -127,7 +128,6 @@ class Calls:
         self.traced: Memo | None = None
         self.waiting: deque[Call] = deque(maxlen=WAITING)
         self.enclosing: dict[int, tuple[int, Call]] = {}
-        self.last_read: WriteCheck | None = None
         self.on_gradient: Callable[[str, Tensor], None] | None = None
         self.has_warned = False
         self.token: list[Calls] = []  # Stands for this object in a pickle.
@@ -149,8 +149,8 @@ class ModuleState:
         sites: The weights that the module reads, by attribute.
         is_root: Whether `as_module` returned this module.
         builds: Whether a tensor of a weight's size is derived in it or below it.
-        read_buffers: At the root, by key, the module and name of each buffer that a weight starts
-            from. The module is None for the root itself.
+        read_buffers: At the root, by key, the module and name of each buffer or written parameter
+            that a weight starts from. The module is None for the root itself.
         groups: At the root, once known, the small weights that are derived in one go.
     """
 
@@ -209,7 +209,6 @@ def in_frame(
 def _open(frame: Frame, part: ModuleState, module: nn.Module, method: str) -> None:
     """Begin a method of a module: as a new call, a part of the running one, or a recomputation."""
     calls = part.calls
-    warn_if_modified(calls)
     outer, entry, is_forward = current_frame(calls), (id(module), method), method == "forward"
     frame.parent, frame.scope, frame.backward = _top(calls), autograd_scope(), backward_pass()
     call = recomputed(calls, entry) if outer is None else outer.call
@@ -248,18 +247,8 @@ def _close(frame: Frame, calls: Calls) -> None:
             weight.refuse_lost_write()
         for check in filter(WriteCheck.has_changed, buffers):
             raise RuntimeError(lost_write(check.name))
-
-
-def warn_if_modified(calls: Calls) -> None:
-    """Warn if the weight that was last read outside a call has been written, as by `nn.init`."""
-    check, calls.last_read = calls.last_read, None
-    if check is not None and check.has_changed():
-        warnings.warn(
-            f"Code wrote into the derived weight {check.name!r}, as nn.init and reset_parameters "
-            "do, but it is derived anew for each reader, so the write is lost. Set it with "
-            "net.load_originals(fr.assign(...)), or initialise the module before fr.init.",
-            stacklevel=5,
-        )
+        while call.written:
+            call.written.popitem()[1].keep()
 
 
 def lost_write(name: str) -> str:

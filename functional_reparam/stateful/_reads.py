@@ -25,9 +25,9 @@ from ._frames import (
     ModuleState,
     current_frame,
     recomputed,
-    warn_if_modified,
 )
 from ._sites import Site
+from ._writes import WrittenInCall, as_writable
 
 
 @private.never_traced
@@ -52,9 +52,17 @@ def read(calls: Calls, site: Site, reader: nn.Module) -> Value:
         with torch.set_grad_enabled(scope[1]):
             value = _derive(calls, frame, site, reader)
         _refuse_second_copy(frame, key, value)
+        if frame is not None and frame.cache is not None and not private.in_backward():
+            assert isinstance(value, Tensor)
+            with private.without_dispatch_modes():
+                written = WrittenInCall(site, reader, value, value.detach().clone())
+            frame.call.written.setdefault(key[0], written)
     else:
         value = _derive(calls, frame, site, reader)
     _report_gradient(calls, key[0], value)
+    if frame is not None and frame.cache is None and not weight.is_buffer:  # Outside a forward.
+        built = value.read() if isinstance(value, Deferred) else value
+        return as_writable(built, site, reader, site.varies(reader))  # type: ignore[no-any-return]
     if frame is not None and isinstance(value, Deferred):
         frame.call.deferred.append(value)
     elif frame is not None and weight.is_buffer and isinstance(value, Tensor):
@@ -93,14 +101,8 @@ def _report_gradient(calls: Calls, name: str, value: Value) -> None:
 
 
 def _read_outside_call(calls: Calls, site: Site, reader: nn.Module) -> Tensor:
-    """Return the weight with no draw and no change of state. A write into it is noticed later."""
-    warn_if_modified(calls)
-    weight = _derive_outside_call(calls, site, reader, {})
-    is_plain = type(weight) is Tensor and weight.layout == torch.strided
-    is_watched = is_plain and private.has_values(weight) and private.is_eager_autograd()
-    if is_watched and not any(weight is tensor for tensor in site.originals(reader)):
-        calls.last_read = WriteCheck(site.weight.chain.name, weight, by_value=True)
-    return weight
+    """Return the weight with no draw and no change of state."""
+    return as_writable(_derive_outside_call(calls, site, reader, {}), site, reader)  # type: ignore[no-any-return]
 
 
 def _derive_outside_call(calls: Calls, site: Site, reader: nn.Module, known: Tensors) -> Tensor:
@@ -133,6 +135,9 @@ def _refuse_second_copy(frame: Frame | None, key: tuple[str, bool], value: Value
 
 def _derive(calls: Calls, frame: Frame | None, site: Site, reader: nn.Module) -> Value:
     given, varies = site.given(reader), site.varies(reader)
+    for key, (module, source) in site.upstream(reader).items() if site.sources else ():
+        if source.weight.written:  # As in the callable, it has its value from before the write.
+            given[key] = _derive(calls, frame, source, module)  # type: ignore[assignment]
     draws_late = calls.generator is not None and site.weight.acting  # As an adapter's dropout does.
     call = None if frame is None else frame.call
     if varies or draws_late:

@@ -70,8 +70,10 @@ class Site:
         """Return the dict that holds an original, and its name there."""
         module, attribute = self.stores[key]
         store = reader if module is None else module
-        parameters = getattr(store, PARAMETERS)
-        return parameters if attribute in parameters else getattr(store, BUFFERS), attribute
+        for kind in (PARAMETERS, BUFFERS):
+            if attribute in getattr(store, kind):
+                return getattr(store, kind), attribute
+        return store.__dict__, attribute  # Where tensordict swaps in a plain tensor.
 
     def originals(self, reader: nn.Module) -> list[Tensor | None]:
         """Return all originals that the weight depends on."""
@@ -113,6 +115,8 @@ class Site:
         """Return the weight and its next state. Nothing is stored."""
         if self.state:  # Autograd may save the state, and the stored one will be overwritten.
             given = given | {key: given[key].clone() for key in self.state}
+        if self.weight.written:  # Likewise for the originals that take the write.
+            given = {key: tensor.clone() for key, tensor in given.items()}
         value, updates = self.weight.derive(given, ctx, lazy)
         return value.clone() if self.weight.written else value, updates  # type: ignore[union-attr]
 

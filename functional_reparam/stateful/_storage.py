@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypedDict
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ from .._modules.survey import Survey
 from .._weights.plan import Plan
 
 LEDGER = "_reparam_ledger"
+_TAKEN: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
 
 
 class RootLedger(TypedDict):
@@ -60,14 +62,25 @@ def take_originals(
             value, is_shared = tensor.detach(), _memory(tensor) in of_module
             if is_shared and key in weights and key not in trainable and key not in written:
                 borrowed.add(key)
-            elif is_shared or (value.layout == torch.strided and 0 in value.stride()):
+            elif (
+                is_shared
+                or _is_taken(tensor)
+                or (value.layout == torch.strided and 0 in value.stride())
+            ):
                 value = value.clone()
             frozen = frozen_as_parameters and key in weights and is_inexact(value)
             if key in trainable or frozen or isinstance(tensor, nn.Parameter):
                 value = nn.Parameter(value, key in trainable)
             by_id[id(tensor)] = value
         taken[key] = by_id[id(tensor)]
+    _TAKEN.update({_memory(x): x for key, x in taken.items() if key not in borrowed and _memory(x)})
     return taken, borrowed
+
+
+def _is_taken(tensor: Tensor) -> bool:
+    """Return whether a living result of `as_module` has this tensor's memory."""
+    owner = _TAKEN.get(_memory(tensor))
+    return owner is not None and _memory(owner) == _memory(tensor)
 
 
 def _roles(plan: Plan) -> tuple[set[str], set[str]]:

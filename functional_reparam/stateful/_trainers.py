@@ -3,11 +3,14 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from .._base.tensors import differs
+from .._base.torch_private import averaged_modules
 from .._modules.unsupported import PART
 
 
@@ -38,3 +41,21 @@ def saving_originals(inherited: Any) -> Callable[..., Any]:
         return inherited(self, *args, **kwargs)
 
     return save_pretrained
+
+
+def refusing_averages(inherited: Any) -> Callable[..., Iterator[Tensor]]:
+    """Return a `buffers` that raises when torch's `AveragedModel` would average changed masks."""
+
+    @functools.wraps(inherited)
+    def buffers(self: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
+        pair = None if torch.compiler.is_compiling() else averaged_modules()
+        if pair is not None and pair[0] is self:
+            for (key, average), new in zip(self.named_buffers(), inherited(pair[1]), strict=False):
+                if average.dtype == torch.bool and differs(average, new.to(average.device)):
+                    raise ValueError(
+                        f"AveragedModel would average the mask {key!r}, which has changed. No "
+                        "entry would ever turn off, which undoes pruning. Pass use_buffers=False."
+                    )
+        return inherited(self, recurse)  # type: ignore[no-any-return]
+
+    return buffers

@@ -76,7 +76,7 @@ def test_a_write_by_code_that_cannot_be_read_goes_to_a_copy(job, under_grad):
     expected = torch.autograd.grad(plain(X).sin().sum(), list(plain.parameters()))
 
     def loss(params):
-        return fr.reparametrize(layer, params, {})(X).sin().sum()
+        return fr.reparametrize(layer, params, {}, discard="weight")(X).sin().sum()
 
     for _ in range(2):
         found = grad(loss)(params).values() if under_grad else None

@@ -66,10 +66,15 @@ def by_out(self, x):
 @pytest.mark.parametrize(
     "forward", [by_local_name, in_a_loop, by_helper, by_helper_of_the_module, by_method, by_out]
 )
-def test_a_write_goes_to_a_copy(forward):
+def test_a_write_is_returned_discarded_or_refused(forward):
     module = layer(forward, clamp=staticmethod(clamp))
     params, _ = fr.init(module, {})
-    assert_close(fr.reparametrize(module, params, {})(X), copy.deepcopy(module)(X))
+    plain = copy.deepcopy(module)
+    output, updates = fr.reparametrize(module, params, {}, return_updates=True)(X)
+    assert_close((output, params | updates), (plain(X), dict(plain.named_parameters())))
+    assert_close(fr.reparametrize(module, params, {}, discard=["weight", "bias"])(X), output)
+    with pytest.raises(RuntimeError, match=r"writes the parameter 'weight'.*discard='weight'"):
+        fr.reparametrize(module, params, {})(X)
     assert_close(params, dict(module.named_parameters()))
 
 
@@ -114,75 +119,57 @@ def test_a_frozen_parameter_is_running_state(forward):
         output, updates = fr.reparametrize(module, (params, buffers), {}, return_updates=True)(X)
         buffers |= updates
         assert_close(output, plain(X))
-    with pytest.warns(UserWarning, match="'code'.*return_updates"):
+    with pytest.raises(RuntimeError, match=r"'code'.*return_updates"):
         fr.reparametrize(module, (params, buffers), {})(X)
 
 
-def carry(self, x):
-    self.held = x + self.held
-    return self.held
+class MaxNorm(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.renorm(2, 0, 0.3)
+        return super().forward(x)
 
 
-def first_batch(self, x):
-    if not self.held:
-        self.held = True
-        return 2 * x
-    return x
+@pytest.mark.parametrize("shell", ["callable", "as_module"])
+@pytest.mark.parametrize("transforms", [{}, {"weight": fr.Mask()}], ids=["plain", "masked"])
+def test_a_max_norm_layer_trains_as_it_would_by_itself(transforms, shell):
+    module, x, mask = MaxNorm(4, 4), torch.randn(8, 4), torch.ones(4, 4).tril().bool()
+    plain, (params, buffers) = copy.deepcopy(module), fr.init(module, transforms)
+    if transforms:
+        buffers["weight_mask"] = mask
+        plain.weight.data *= mask
+        plain.weight.register_hook(lambda gradient: gradient * mask)
+    net = fr.as_module(module, fr.clone((params, buffers)), transforms)
+    params = net.originals()[0] if shell == "as_module" else params
+    optimizer = torch.optim.SGD([*params.values(), *plain.parameters()], 0.1)
+    for sign in (1, 1, 1, -1, -1):
+        call = fr.reparametrize(module, (params, buffers), transforms, return_updates=True)
+        output, updates = (net(x), {}) if shell == "as_module" else call(x)
+        assert_close(output, expected := plain(x))
+        optimizer.zero_grad()
+        (sign * (output + expected)).sum().backward()
+        with torch.no_grad():
+            for key, value in updates.items():
+                params[key].copy_(value)
+        optimizer.step()
 
 
-def after_a_reset(self, x):
-    if x.sum() < 0:
-        self.held = 0
-    return self.step(x)
+def test_a_write_that_the_chain_cannot_give_is_refused():
+    module, transforms = MaxNorm(4, 4), {"weight": fr.Orthogonal()}
+    originals = fr.init(module, transforms)
+    with pytest.raises(RuntimeError, match=r"'weight', but .* cannot give"):
+        fr.reparametrize(module, originals, transforms, return_updates=True)(X)
+    with pytest.raises(RuntimeError, match=r"'weight', but .* cannot give"):
+        fr.as_module(module, originals, transforms)(X)
 
 
-def growing_cache(self, x):
-    self.cache = torch.cat([self.cache, x])
-    return self.cache
-
-
-def first_mean(self, x):
-    if self.cached_mean is None:
-        self.cached_mean = x.mean()
-    return x - self.cached_mean
-
-
-def history(self, x):
-    self.steps.append(x)
-    return sum(self.steps)
-
-
-@pytest.mark.parametrize(
-    ("forward", "name"),
-    [
-        (carry, "held"),
-        (first_batch, "held"),
-        (after_a_reset, "held"),
-        (growing_cache, "cache"),
-        (first_mean, "cached_mean"),
-        (history, "steps"),
-    ],
-)
-def test_state_in_an_attribute_draws_a_warning(forward, name):
-    module = layer(forward, held=False, step=carry, cache=X, cached_mean=None)
-    module.steps = []
-    with pytest.warns(UserWarning, match=f"'{name}'.*as_module") as caught:
-        fr.reparametrize(module, fr.init(module, {}), {})(X)
-    assert caught[0].filename == __file__
-    net = fr.as_module(module, fr.init(module, {}), {})
-    assert_close([net(X), net(X)], [module(X), module(X)])
-
-
-def record(self, x):
-    self.held = x + 1
-    self.steps.append(x)
-    return self.held
-
-
-def test_a_record_draws_none():
-    module = layer(record)
-    module.steps = []
-    assert_close(fr.reparametrize(module, fr.init(module, {}), {})(X), module(X))
+def test_a_compiled_call_returns_a_frozen_parameter_or_raises():
+    module = layer(averaged)
+    module.code = nn.Parameter(torch.zeros(4), requires_grad=False)
+    originals, options = fr.init(module, {}), {"fullgraph": True, "backend": "eager"}
+    net = fr.reparametrize(module, originals, {}, return_updates=True)
+    assert_close(torch.compile(net, **options)(X)[1], {"code": X / 2})
+    with pytest.raises(RuntimeError, match="writes the parameter 'code'"):
+        torch.compile(fr.reparametrize(module, originals, {}), **options)(X)
 
 
 @pytest.mark.parametrize("returned", [False, True])
@@ -247,21 +234,6 @@ def test_frozen_weights_stay_parameters():
     assert list(net["target"].parameters()) == []
     with pytest.raises(TypeError, match="True or False"):
         fr.as_module(module, fr.init(module, {}), {}, frozen_as_parameters=None)
-
-
-@pytest.mark.parametrize("link", [fr.WeightNorm(), fr.LoRA(2)], ids=repr)
-@pytest.mark.parametrize(
-    "write",
-    [nn.Linear.reset_parameters, lambda net: net.weight.data.zero_()],
-    ids=["reset", "data"],
-)
-def test_initialising_a_derived_weight_draws_a_warning(link, write):
-    module, transforms = nn.Linear(4, 4), {"weight": link}
-    net = fr.as_module(module, fr.init(module, transforms), transforms)
-    assert_close(net.weight @ X + net.bias, net(X))
-    with pytest.warns(UserWarning, match="'weight'.*fr.assign"):
-        write(net)
-        net(X)
 
 
 class Waits(TorchDispatchMode):

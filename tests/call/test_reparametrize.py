@@ -180,7 +180,7 @@ def test_an_encoder_in_eval_mode_keeps_its_gradients_under_vmap():
 def test_max_norm_writes_a_copy(names):
     case, x = Pruned(renormed, names), torch.tensor([0, 2, 2])
     before = fr.clone(case.params)
-    case.check(x)
+    case.check(x, net=case.net(discard="0.weight"))
     assert_close(case.params, before, atol=0, rtol=0)
 
 
@@ -195,7 +195,9 @@ def test_max_norm_writes_a_copy(names):
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_max_norm_under_per_sample_gradients(build):
     case, xs = Pruned(build), torch.tensor([[[0, 2]], [[1, 1]]])
-    found = vmap(grad(lambda p, x: score(case.net(p)(x))), (None, 0))(case.params, xs)
+    found = vmap(grad(lambda p, x: score(case.net(p, discard="*weight")(x))), (None, 0))(
+        case.params, xs
+    )
     for index, x in enumerate(xs):
         fresh = Pruned(build)
         expected = fresh.plain_gradients(score(fresh.plain(x)))
@@ -243,7 +245,7 @@ def hooked():
 def test_a_forward_that_writes_a_parameter_writes_a_copy(build):
     case = Pruned(build, [])
     before = fr.clone(case.params)
-    case.check(torch.randn(2, 4))
+    case.check(torch.randn(2, 4), net=case.net(discard=["*weight", "*bias"]))
     assert_close(case.params, before, atol=0, rtol=0)
 
 
@@ -262,7 +264,7 @@ class Parent(nn.Sequential):
 def test_a_method_that_is_called_from_outside_writes_a_copy(method):
     case, x = Pruned(lambda: (nn.Sequential if method else Parent)(Head(4, 4)), []), torch.ones(4)
     before = fr.clone(case.params)
-    assert_close(case.net(method=method)(x), case.plain[0].clipped(x))
+    assert_close(case.net(method=method, discard="0.weight")(x), case.plain[0].clipped(x))
     assert_close(case.params, before, atol=0, rtol=0)
 
 
@@ -275,5 +277,5 @@ def test_a_write_that_was_not_foreseen_goes_to_a_copy():
     layer = Hidden(2, 2)
     params, _ = fr.init(layer, {})
     for transforms in ({"bias": torch.clone}, {}):
-        fr.reparametrize(layer, params, transforms)(torch.ones(2))
+        fr.reparametrize(layer, params, transforms, discard="bias")(torch.ones(2))
         assert torch.equal(params["bias"], layer.bias)

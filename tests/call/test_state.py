@@ -142,10 +142,10 @@ class ActNorm(nn.Module):
         return x + self.shift
 
 
-def test_a_change_of_which_only_half_would_be_kept_is_refused():
+def test_an_initialisation_from_data_is_returned_whole():
     model, x = ActNorm(), torch.randn(8, 2) + 5
-    with pytest.raises(RuntimeError, match=r"'shift' along with the buffer 'is_set'.*before fr"):
-        fr.reparametrize(model, fr.init(model, {}), {}, return_updates=True)(x)
+    _, updates = fr.reparametrize(model, fr.init(model, {}), {}, return_updates=True)(x)
+    assert_close(updates, {"is_set": torch.tensor(True), "shift": -x.mean(0)})
     model(x)
     assert_close(fr.reparametrize(model, fr.init(model, {}), {})(x), x - x.mean(0))
 

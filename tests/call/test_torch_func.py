@@ -89,8 +89,8 @@ def test_attention_to_second_order_with_batched_masks():
 )
 def test_compile_the_callable(build, x):
     case = Pruned(build)
-    before = fr.clone(case.params)
-    case.check(x, net=torch.compile(case.net(), fullgraph=True, backend="aot_eager"))
+    before, net = fr.clone(case.params), case.net(discard="0.weight" if build is renormed else ())
+    case.check(x, net=torch.compile(net, fullgraph=True, backend="aot_eager"))
     assert_close(case.params, before, atol=0, rtol=0)
 
 

@@ -281,7 +281,8 @@ class Busy(nn.Module):
 
 
 def test_what_a_forward_stores_on_the_module_is_per_call():
-    Pruned(Busy).check(X)
+    case = Pruned(Busy)
+    case.check(X, net=case.net(discard=["calls", "features"]))
 
 
 def test_attributes_that_cannot_be_changed_or_followed_are_shared():

@@ -170,11 +170,17 @@ def test_a_subclass_with_its_own_forward_loses_the_parents_fast_paths():
     assert (fr.Mask.stackable, Doubled.stackable) == (True, False)
 
 
-def test_two_parameters_on_the_same_memory_draw_a_warning():
+def test_two_parameters_on_the_same_memory_are_refused():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[1].weight = nn.Parameter(model[0].weight.T)
-    with pytest.warns(UserWarning, match=r"'0\.weight' and '1\.weight'.*same memory"):
+    with pytest.raises(ValueError, match=r"'0\.weight' and '1\.weight'.*same memory"):
         fr.init(model, {})
+    whole = torch.randn(5, 8)
+    model[0].weight, model[1].weight = nn.Parameter(whole[:4, :4]), nn.Parameter(whole[1:, :4])
+    with pytest.raises(ValueError, match="same memory"):
+        fr.init(model, {})
+    model[1].weight = nn.Parameter(whole[:4, 4:])  # Between the other's rows, but none of them.
+    assert_close(fr.init(model, {})[0]["1.weight"], whole[:4, 4:])
 
 
 def test_a_seed_in_place_of_a_generator():

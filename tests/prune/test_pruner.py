@@ -129,9 +129,18 @@ def test_averaging_parameters_alone_keeps_masks_and_norms():
     assert torch.linalg.matrix_norm(weight, 2).item() == pytest.approx(1, abs=0.01)
 
 
+def test_averaging_masks_that_change_is_refused():
+    net, pruner = built(0.0)
+    average = AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=True)
+    for _ in range(2):
+        average.update_parameters(net)
+    with pytest.raises(ValueError, match=r"average the mask .*use_buffers=False"):
+        looped(net, pruner, lambda: average.update_parameters(net))
+
+
 def test_the_callback_notices_averaged_buffers():
     net, pruner = built(0.0)
-    with pytest.warns(UserWarning, match="use_buffers=False"):
+    with pytest.raises(ValueError, match="use_buffers=False"):
         fitted(net, [pruner.for_lightning(), EMAWeightAveraging()], BATCHES)
     net, pruner = built(0.0)
     fitted(net, [pruner.for_lightning(), EMAWeightAveraging(use_buffers=False)], BATCHES)

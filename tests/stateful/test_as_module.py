@@ -373,11 +373,13 @@ def test_references_lead_to_the_new_module():
     assert_close(net.blocks[0](x), x @ weights["stem.weight"].T + weights["stem.bias"])
 
 
-def test_a_written_weight_is_a_copy_for_the_call():
+def test_what_a_forward_writes_reaches_the_originals():
     layer, transforms = nn.Embedding(4, 3, max_norm=0.1), {"weight": fr.Dropout(0.5)}
     net = fr.as_module(layer, fr.init(layer, transforms), transforms).eval()
     assert_close(net(torch.arange(4)).norm(dim=1), torch.full((4,), 0.1))
-    assert_close(net.get_parameter("weight"), layer.weight)
+    assert_close(net.get_parameter("weight"), layer.weight.renorm(2, 0, 0.1))
+    with pytest.raises(RuntimeError, match="cannot be stored"):
+        net.train()(torch.arange(4))
 
 
 class Clamps(nn.Module):
@@ -394,14 +396,17 @@ class Clamps(nn.Module):
 
 
 @pytest.mark.parametrize("kind", ["mask", "lora"])
-def test_what_a_forward_writes_lasts_for_the_call(kind):
+def test_what_a_forward_writes_lasts(kind):
     torch.compiler.reset()
     net, model, originals, transforms = build(EVERY[kind], Clamps)
     plain, x = fr.materialize(model, originals, transforms), torch.randn(2, 6)
+    before = fr.clone(originals)
+    with pytest.raises(RuntimeError, match="cannot be stored"):
+        torch.compile(net, backend="eager", fullgraph=True)(x)
     assert_close(net(x), plain(x))
     assert net(x).requires_grad
-    assert_close(torch.compile(net, backend="eager", fullgraph=True)(x), plain(x))
-    assert_close(dict(net.state_dict()), flat(originals), rtol=0, atol=0)
+    assert_close(net.layer.weight, plain.layer.weight)
+    net.load_originals(before)
     net.checkpointed = True
     with pytest.raises(RuntimeError, match=r"writes the derived 'layer.weight'"):
         net(x)

@@ -99,12 +99,24 @@ def test_as_module_has_its_own_copy_of_a_recorder():
     assert_close([call(X)[0], net(X)], recorder.outputs)
 
 
-def test_max_norm_lasts_only_in_as_module():
+def test_max_norm_is_stored_only_by_as_module():
     module, ids = nn.Embedding(3, 6, max_norm=0.1), torch.tensor([1])
     call, net = both(module, {})
     plain = copy.deepcopy(module)
-    assert_close([call(ids)[0], net(ids)], [plain(ids)] * 2)
-    assert_close([call.originals[0]["weight"], net.weight], [module.weight, plain.weight])
+    output, updates = call(ids)
+    assert_close([output, net(ids)], [plain(ids)] * 2)
+    assert_close([updates["weight"], net.weight], [plain.weight] * 2)
+    assert_close(call.originals[0]["weight"], module.weight)
+
+
+@pytest.mark.parametrize("table", [(), fr.Mask()], ids=repr)
+def test_a_head_from_a_renormalised_table_has_its_value_from_before(table):
+    module = nn.Sequential(nn.Embedding(3, 3, max_norm=0.1), nn.Linear(3, 3, bias=False))
+    call, net = both(
+        module, {"1.weight": fr.From("0.weight")} | ({"0.weight": table} if table else {})
+    )
+    ids, weight = torch.tensor([1]), module[0].weight
+    assert_close([call(ids)[0], net(ids)], [weight.renorm(2, 0, 0.1)[ids] @ weight.T] * 2)
 
 
 def test_only_the_callable_advances_state_under_grad():

@@ -286,7 +286,7 @@ def test_a_forward_that_differentiates_its_own_parameters(link, lazy):
     originals = moved(module, transforms)
     net = fr.reparametrize(module, originals, transforms, lazy=lazy)
     assert_close(net(x, True), fr.materialize(module, originals, transforms)(x, True))
-    with pytest.warns(UserWarning, match="'0.weight', but read it only after"):
+    with pytest.raises(RuntimeError, match=r"'0.weight', but read it only after"):
         net(x, False)
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._base.objects import slots_of
 from ..._base.tensors import tensors_in
 from ..._base.torch_private import after_backward, never_traced, without_batching
-from .references import slots_of
 
 _LISTS = (list, set, deque)
 # These store nothing of their own.
@@ -39,9 +39,12 @@ class Collectors:
             self._originals[id(copy)] = original
             (self._views if issubclass(type(copy), _VIEWS) else self._copies).append(copy)
 
-    def begin(self, twins: list[nn.Module], modules: list[nn.Module]) -> None:
-        """Note what the copies hold, now that all are built. `twins` are the replica's modules."""
-        self._originals.update(zip(map(id, twins), modules, strict=True))
+    def is_empty(self) -> bool:
+        return not self._copies
+
+    def begin(self, stand_ins: list[Any], originals: list[Any]) -> None:
+        """Note what the copies hold, given the replica's own objects and what each stands for."""
+        self._originals.update(zip(map(id, stand_ins), originals, strict=True))
         self._held = list(map(_entries, self._copies))
 
     def collecting(self, forward: Callable[[], Any]) -> Any:

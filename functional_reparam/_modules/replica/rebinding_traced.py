@@ -1,19 +1,22 @@
 """The part of rebinding that dynamo can trace. The search itself runs outside the trace."""
 
 import functools
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..._base import torch_private as private
+from ..._base.objects import ATOMS, kind_of, objects_in
 from ..._base.torch_private import BOOKKEEPING, BUFFERS
 from ..survey import Survey
 from .bytecode import methods_named, reached_methods
-from .rebinding import MUTABLE, Search
-from .references import objects_in
+from .rebinding import Search
+from .references import References
+
+_COPIED = dict, OrderedDict, list, tuple, set
 
 
 def rebind_traced(survey: Survey, twins: list[Any], tensors: Mapping[str, Any]) -> None:
@@ -63,21 +66,24 @@ def _traceable_references(module: nn.Module) -> tuple[str, tuple[tuple[int, str,
     def is_traceable(value: object, depth: int = 0) -> bool:
         if isinstance(value, (nn.Module, Tensor)):
             return id(value) not in references.leading
-        if not references.leads_back(value):
+        if not references.leads_back(value) or kind_of(type(value)) == "array":
             return True
-        if depth and id(value) in search.containers:
-            return False
         if isinstance(value, MethodType):
-            parts = [value.__self__] if not references.leads_back(value.__func__) else None
+            is_bound = isinstance(value.__self__, nn.Module)
+            parts = (
+                [value.__self__] if is_bound and not references.leads_back(value.__func__) else None
+            )
         elif type(value) is functools.partial:
             parts = [value.func, *value.args, *value.keywords.values()]
-        elif type(value) in (dict, OrderedDict, list, tuple, set):
+        elif type(value) in _COPIED or (
+            id(value) in search.owned.objects and is_helper(type(value))
+        ):
             parts = objects_in(value)
-        elif type(value) in MUTABLE and not any(map(references.leads_back, objects_in(value))):
-            parts = []
         else:
             parts = None
-        return parts is not None and depth < 8 and all(is_traceable(p, depth + 1) for p in parts)
+        if parts is None:  # It can stay as it is, unless it leads to the module itself.
+            return not References([value], [*survey.index_of, *search.names]).leads_back(value)
+        return depth < 8 and all(is_traceable(part, depth + 1) for part in parts)
 
     groups: dict[int, int] = {}
     attributes = []
@@ -97,8 +103,11 @@ def _traceable_references(module: nn.Module) -> tuple[str, tuple[tuple[int, str,
 
 
 def _traced(value: Any, stand_ins: dict[int, Any]) -> Any:
+    if type(value) in ATOMS:
+        return value
     if isinstance(value, (nn.Module, Tensor)):
-        return stand_ins.get(id(value), value)
+        is_plain = type(value) is Tensor and id(value) not in stand_ins
+        return value.clone() if is_plain else stand_ins.get(id(value), value)  # type: ignore[operator]
     if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
         return functools.partial(value.__func__, _traced(value.__self__, stand_ins))
     if isinstance(value, functools.partial):
@@ -109,7 +118,18 @@ def _traced(value: Any, stand_ins: dict[int, Any]) -> Any:
         return type(value)(pairs)
     if type(value) in (list, tuple, set):
         return type(value)([_traced(item, stand_ins) for item in value])
-    return value.copy() if type(value) in MUTABLE else value
+    if not is_helper(type(value)):
+        return value.copy() if type(value) in (defaultdict, Counter, deque) else value
+    new = object.__new__(type(value))
+    new.__dict__.update({name: _traced(part, stand_ins) for name, part in value.__dict__.items()})
+    return new
+
+
+@private.constant_while_tracing
+def is_helper(cls: type) -> bool:
+    """Return whether a trace can copy such an object, by its `__dict__` alone."""
+    is_plain = kind_of(cls) == "helper" and cls is not SimpleNamespace
+    return is_plain and not hasattr(cls, "__slots__") and "__call__" not in dir(cls)
 
 
 class _RegisterBuffer:

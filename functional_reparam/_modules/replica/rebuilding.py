@@ -7,11 +7,15 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
-from types import BuiltinMethodType, CellType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any
 
+from torch import Tensor
+
+from ..._base.code import assigns_globals
+from ..._base.objects import blank, fill, items_of_tuple, kind_of, like_tuple
 from .collectors import Collectors
-from .references import SEQUENCES, References, globals_read, slots_of, target_of_proxy
+from .references import GENERATORS, References, globals_read, parts_of, target_of_proxy
 
 
 class Rebinder:
@@ -62,7 +66,7 @@ class Rebinder:
         if isinstance(value, weakref.ref):
             return weakref.ref(self._shared(value()))
         if isinstance(value, (tuple, frozenset)):
-            return getattr(value, "_make", type(value))(map(self, value))
+            return like_tuple(value, list(map(self, items_of_tuple(value))))
         if isinstance(value, MethodType):
             return MethodType(self._shared(value.__func__), self._shared(value.__self__))
         if isinstance(value, BuiltinMethodType):
@@ -75,32 +79,30 @@ class Rebinder:
             return self._function(value)
         if isinstance(value, CellType):
             cell = self._rebuilt[id(value)] = CellType()
-            cell.cell_contents = self._shared(value.cell_contents)
+            for held in parts_of(value):  # It may be empty.
+                cell.cell_contents = self._shared(held)
             return cell
-        if isinstance(value, (dict, *SEQUENCES)):
-            container = self._rebuilt[id(value)] = copy.copy(value)
-            fill(container, value, self)
-            return container
+        if isinstance(value, Tensor):  # Like the next two, only for a sealed copy.
+            return value.detach().clone()
+        if isinstance(value, GENERATORS) or kind_of(type(value)) == "array":
+            return copy.deepcopy(value)
         return self._helper(value)
 
     def _helper(self, old: Any) -> Any:
         try:
-            new = SimpleNamespace() if type(old) is SimpleNamespace else object.__new__(type(old))
+            new = self._rebuilt[id(old)] = blank(old)
         except TypeError:
             raise TypeError(
                 f"The module holds a {type(old).__name__} that refers back to it and cannot be "
                 "redirected, so it would run the module's own weights. Make it a method."
             ) from None
-        self._rebuilt[id(old)] = new
-        for name, part in slots_of(old).items():
-            object.__setattr__(new, name, self(part))
-        if hasattr(old, "__dict__"):
-            fill(vars(new), vars(old), self)
+        fill(new, old, self)
         return new
 
     def _function(self, old: FunctionType) -> FunctionType:
         leading = {k: v for k, v in globals_read(old).items() if self._references.leads_back(v)}
-        scope = self._scope(old.__globals__) if leading else old.__globals__
+        is_apart = leading or (self._references.takes_all and assigns_globals(old.__code__))
+        scope = self._scope(old.__globals__) if is_apart else old.__globals__
         cells = tuple(map(self._shared, old.__closure__ or ()))
         if id(old) in self._rebuilt:  # One of its cells holds the function itself.
             return self._rebuilt[id(old)]  # type: ignore[no-any-return]
@@ -118,14 +120,6 @@ class Rebinder:
         return self._scopes[id(old)]
 
 
-def fill(target: Any, source: Any, convert: Callable[[Any], Any]) -> None:
-    """Replace the contents of a mutable container with the converted contents of another."""
-    if isinstance(source, dict):
-        pairs = [(convert(key), convert(item)) for key, item in source.items()]
-        target.clear()
-        for key, item in pairs:
-            target[key] = item
-    else:
-        items = [convert(item) for item in source]
-        target.clear()
-        (target.update if isinstance(target, set) else target.extend)(items)
+def sealed_copy(value: Any) -> Any:
+    """Return a copy of a callback, say, that shares nothing which can be copied."""
+    return Rebinder(References([value], (), takes_all=True), lambda key: None)(value)

@@ -6,9 +6,10 @@ would run that module's own weights.
 
 import functools
 import logging
+import random
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import (
     BuiltinMethodType,
     CellType,
@@ -18,14 +19,16 @@ from types import (
 )
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from ..._base.code import global_names
-from ..._base.torch_private import view_base
+from ..._base.objects import ATOMS, data_of_helper, kind_of, objects_in, slots_of
 
-ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 SEQUENCES = (list, tuple, set, frozenset, deque)
+GENERATORS = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
+_CODE = CellType, FunctionType, MethodType, functools.partial
 _PLAIN = frozenset({dict, OrderedDict, set, list, tuple})
 _OPAQUE = (type, ModuleType, logging.Logger, Tensor)
 # How many objects and functions deep the search goes. Containers do not count.
@@ -35,13 +38,17 @@ _DEPTH = 6
 class References:
     """The objects reachable from `roots` that lead to one of `targets`.
 
+    With `takes_all`, every object that can be copied counts as one that does.
+
     Attributes:
         leading: Those objects by id.
         tensors: The other tensors that were met on the way.
     """
 
-    def __init__(self, roots: Iterable[object], targets: Iterable[int]) -> None:
-        self.targets = set(targets)
+    def __init__(
+        self, roots: Iterable[object], targets: Iterable[int], takes_all: bool = False
+    ) -> None:
+        self.targets, self.takes_all = set(targets), takes_all
         self.leading: dict[int, object] = {}
         self.tensors: list[Tensor] = []
         seen: dict[int, object] = {}
@@ -59,12 +66,16 @@ class References:
             if not isinstance(value, (dict, *SEQUENCES, CellType)):
                 depth += 1
             if depth <= _DEPTH:
-                for part in _parts(value):
-                    is_empty = type(part) in _PLAIN and not part and id(part) not in self.targets
+                for part in parts_of(value):
+                    is_empty = type(part) in _PLAIN and not (
+                        part or takes_all or id(part) in self.targets
+                    )
                     if type(part) not in ATOMS and not is_empty:
                         parents.setdefault(id(part), []).append(value)
                         queue.append((part, depth))
-        pending = [key for key in parents if key in self.targets]
+        if takes_all:
+            self.leading = {key: value for key, value in seen.items() if _can_copy(value)}
+        pending = [key for key in parents if self._leads_back(key)]
         while pending:
             for parent in parents.get(pending.pop(), ()):
                 if id(parent) not in self.leading:
@@ -73,15 +84,20 @@ class References:
 
     def leads_back(self, value: object) -> bool:
         """Return whether `value` is a target or leads to one."""
-        return id(value) in self.leading or id(value) in self.targets
+        return self._leads_back(id(value))
 
-    def viewed_targets(self) -> Iterator[int]:
-        """Return the targets of which some other tensor is a view."""
-        bases = (id(view_base(tensor)) for tensor in self.tensors)
-        return (base for base in bases if base in self.targets)
+    def _leads_back(self, key: int) -> bool:
+        return key in self.leading or key in self.targets
 
 
-def _parts(value: object) -> Iterable[object]:
+def _can_copy(value: object) -> bool:
+    kind = kind_of(type(value))
+    if kind == "helper":
+        return data_of_helper(value, ()) is not None
+    return kind in ("container", "tensor", "array") or issubclass(type(value), _CODE + GENERATORS)
+
+
+def parts_of(value: object) -> Iterable[object]:
     if type(value) is dict or type(value) is tuple:  # The commonest, before the slower tests.
         return objects_in(value)
     if isinstance(value, weakref.ProxyTypes):
@@ -110,26 +126,12 @@ def _parts(value: object) -> Iterable[object]:
     return (attributes if type(attributes) is dict else None, *slots_of(value).values())
 
 
-def objects_in(container: Any) -> list[Any]:
-    """Return a container's keys and items, or nothing if all are atoms, as in a vocabulary."""
-    held = [*container, *container.values()] if isinstance(container, dict) else list(container)
-    return [] if ATOMS.issuperset(map(type, held)) else held
-
-
 def target_of_proxy(proxy: Any) -> object:
     """Return what a weak proxy stands for, or None if it is gone."""
     try:
         return proxy.__repr__.__self__
     except (ReferenceError, TypeError, AttributeError):
         return None
-
-
-def slots_of(value: object) -> dict[str, object]:
-    """Return the attributes that an object keeps in `__slots__`."""
-    names = getattr(type(value), "__slots__", ())
-    return {
-        name: getattr(value, name) for name in names if name[:2] != "__" and hasattr(value, name)
-    }
 
 
 def globals_read(function: FunctionType) -> dict[str, object]:

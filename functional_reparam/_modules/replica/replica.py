@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base import torch_private as private
+from ..._base.objects import is_mutable
 from ..._base.torch_private import (
     BUFFERS,
     CHILDREN,
@@ -24,8 +25,9 @@ from ..._base.torch_private import (
     PARAMETERS,
 )
 from ..survey import Survey
+from .caches import emptied_caches, overriding_train
 from .collectors import Collectors
-from .rebinding import rebind
+from .rebinding import Copy, Purpose, rebind
 from .rebinding_traced import rebind_traced
 
 _AFTER_BACKWARD, _BEFORE_BACKWARD = private.BACKWARD_HOOKS
@@ -38,10 +40,12 @@ class Replica:
         survey: The tree to copy.
         tensors: One value for each of its slots. A value that is no tensor has a `read` for one.
         training: The mode of every copy, or None to keep each module's own.
-        lasting: Make an independent ordinary module, with all other attributes deep-copied.
+        purpose: What it is for, which decides what it shares.
+        empties_caches: Whether to empty those that the module's own `train()` would.
 
     Attributes:
         modules: The copies, in the survey's order.
+        copies: The objects that they have of their own.
     """
 
     def __init__(
@@ -49,8 +53,11 @@ class Replica:
         survey: Survey,
         tensors: Mapping[str, Any],
         training: bool | None = None,
-        lasting: bool = False,
+        purpose: Purpose = "call",
+        empties_caches: bool = True,
     ) -> None:
+        lasting = purpose == "lasting"
+        self.copies: list[Copy] = []
         self._collectors: Collectors | None = None
         self.modules = twins = _copies(survey, training, lasting)
         for name, index, kind, attribute in survey.cached(_seats):
@@ -59,13 +66,26 @@ class Replica:
         if torch.compiler.is_dynamo_compiling():
             rebind_traced(survey, self.modules, tensors)
         else:
-            self._collectors = rebind(survey, self.modules, tensors, lasting)
+            self.copies, self._collectors = rebind(survey, self.modules, tensors, purpose)
+            for index in survey.cached(overriding_train) if empties_caches else ():
+                self._empty_caches(survey, index)
         for index in survey.cached(_holding_references):
             if isinstance(twins[index], nn.RNNBase):
                 _refresh_rnn(twins[index], lasting)
+            elif isinstance(twins[index], torch.fx.GraphModule):
+                if (
+                    purpose in ("lasting", "sealed") or training is not None
+                ):  # Its `train()` may compile it anew.
+                    _give_own_class(twins[index])
             else:
                 is_plain = not (private.in_torch_func() or torch.compiler.is_compiling())
                 private.rewrap_compiled(twins[index], survey.modules[index], lasting or is_plain)
+
+    def _empty_caches(self, survey: Survey, index: int) -> None:
+        for key, value in emptied_caches(survey, index, hollow_copy).items():
+            self.modules[index].__dict__[key] = value
+            self.copies = [each for each in self.copies if each.place != (index, key)]
+            self.copies += [Copy((index, key), value, value)] if is_mutable(value) else []
 
     def run(self, forward: Callable[[], Any]) -> Any:
         """Run a call of the copies, and hand what it collects to the user's own collectors."""
@@ -78,7 +98,8 @@ def _seats(survey: Survey) -> list[tuple[str, int, str, str]]:
 
 def _holding_references(survey: Survey) -> list[int]:
     layers = enumerate(survey.modules)
-    return [i for i, m in layers if isinstance(m, nn.RNNBase) or private.is_compile_wrapper(m)]
+    kinds = nn.RNNBase, torch.fx.GraphModule
+    return [i for i, m in layers if isinstance(m, kinds) or private.is_compile_wrapper(m)]
 
 
 def _copies(survey: Survey, training: bool | None, lasting: bool) -> list[Any]:
@@ -132,6 +153,14 @@ def _refresh_rnn(rnn: nn.RNNBase, lasting: bool) -> None:
         state["flatten_parameters"] = _leave_storage_alone
 
 
+def _give_own_class(module: torch.fx.GraphModule) -> None:
+    """Part a `GraphModule` from the user's, since `recompile` writes into its class."""
+    cls = type(module)
+    module.__class__ = type(cls.__name__, cls.__bases__, {"__module__": cls.__module__})
+    vars(module).pop("forward", None)
+    module.recompile()
+
+
 def _leave_storage_alone() -> None:
     """Stand in for `flatten_parameters`, which on CUDA re-points its tensors' storage."""
 
@@ -141,4 +170,12 @@ def copy_module(survey: Survey, convert: Callable[[str, Tensor], Tensor]) -> nn.
     tensors = {}
     for name, slot in survey.slots.items():
         tensors[name] = convert(name, slot.tensor)
-    return Replica(survey, tensors, lasting=True).modules[0]  # type: ignore[no-any-return]
+    return Replica(survey, tensors, purpose="lasting").modules[0]  # type: ignore[no-any-return]
+
+
+def hollow_copy(module: nn.Module) -> nn.Module:
+    """Return a sealed copy whose tensors have no values, to see what a method does to it."""
+    survey = Survey(module)
+    with private.without_modes_or_transforms():
+        tensors = {n: torch.empty_like(s.tensor, device="meta") for n, s in survey.slots.items()}
+    return Replica(survey, tensors, None, "sealed", empties_caches=False).modules[0]  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ def network_on(plan: Plan, weights: Tensors, training: bool | None) -> Callable[
     # Empty chains keep plain tensor attributes among the originals.
     bare = {given: () for name, given in plan.given.items() if name in plan.survey.slots}
     plain, tensors = bind(plan.survey.modules[0], weights, bare)
-    options = CallOptions(training=training, return_updates=True)
+    options = CallOptions(training=training, discard=("*",))
     rnns = [module for module in plan.survey.modules if isinstance(module, torch.nn.RNNBase)]
     in_eval = any(not (rnn.training if training is None else training) for rnn in rnns)
 

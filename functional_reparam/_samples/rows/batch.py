@@ -29,6 +29,9 @@ class MixedBatch(Extension):
         self.adapted = self.plan.cached(find_adapted, stacks, has_base, tuple(written))
         return tensors | {key: tensors[key][0] for key in self.adapted.built_keys}
 
+    def plain_originals(self, tensors: Tensors) -> Tensors:
+        return tensors | {key: tensors[key][0] for key in self.choice.stacks}
+
     def replace_weights(self, weights: Derivation) -> None:
         for name in self.adapted.acting:
             weight = weights.values[name]

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from ..._base import torch_private as private
 from ..._base.draws import Draws
+from ..._base.objects import ATOMS
 from ..._base.protocol import Tensors
 from ..._base.tensors import tensors_in
 from ..._call import CallOptions, run_call
-from ..._modules.replica.references import ATOMS
 from ..._weights.plan import Plan
 from .batch import MixedBatch
 from .locators import Locator, NewRoute, Remembered, Traced

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._base.objects import ATOMS
 from ..._base.tensors import tensors_in
 from ..._base.torch_private import constant_while_tracing
-from ..._modules.replica.references import ATOMS
 from ..._modules.survey import Survey
 from .places import Place, Places
 

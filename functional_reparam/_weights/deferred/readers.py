@@ -1,6 +1,5 @@
 """What code gets when it reads a deferred weight, and noticing a write that would be lost."""
 
-import warnings
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -120,11 +119,11 @@ class ReadLate(Temporary):
         if func is torch.autograd.grad:
             for weight in args[1]:
                 if isinstance(weight, cls):
-                    warnings.warn(
+                    raise RuntimeError(
                         f"The forward asks for the gradient of {weight.title}, but read it only "
-                        "after its layer had run without it, so that layer adds nothing. Read the "
-                        "parameters before the layer runs, or end the chain with torch.clone.",
-                        stacklevel=4,
+                        "after its layer had run without it, so that layer would add nothing. Read "
+                        "the "
+                        "parameters before the layer runs, or end the chain with torch.clone."
                     )
         with private.plain_tensors():
             return func(*args, **(kwargs or {}))

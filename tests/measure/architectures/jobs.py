@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import functional_reparam as fr
 from tests.func.helpers import looped, of_gradients, of_stacks
 from tests.measure.architectures import catalogue
+from tests.oracle import snapshot
 
 JOBS = ["per_sample", "statistics", "ensemble", "hessian_product", "maml"]
 RATE, TOLERANCE = 0.01, 2e-3
@@ -153,13 +154,23 @@ def verdict(case, job, expected, loss, vmap):
             return f"raises {str(problem).splitlines()[0][:200]}"
     if not distance < TOLERANCE:
         return f"WRONG by {distance:.1e}"
+    ours = [
+        each
+        for each in caught
+        if "fr." in str(each.message) and "as a loop" not in str(each.message)
+    ]
+    if ours:
+        return f"raises a warning: {ours[0].message}"
     loops = [str(each.message) for each in caught if "ran as a loop" in str(each.message)]
     return f"loops {loops[0].partition('because')[2][:200]}" if loops else "right"
 
 
 def our_verdict(case, job, expected):
     """Our verdict, through `fr.func.eager` if it raises without."""
+    before = snapshot(case.model)
     found = verdict(case, job, expected, case.ours, fr.func.vmap)
+    if snapshot(case.model) != before:
+        return "WRONG, as the module has changed"
     if not found.startswith("raises"):
         return found
     again = verdict(case, job, expected, fr.func.eager(case.ours), fr.func.vmap)

@@ -15,6 +15,7 @@ from torch._C import _functorch
 from torch._functorch import autograd_function, pyfunctorch
 from torch._functorch import vmap as _vmap
 from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn.utils import parametrize
 from torch.optim import swa_utils
 from torch.overrides import TorchFunctionMode
@@ -599,12 +600,11 @@ def asked_by_bookkeeper() -> bool:
 
 def fx_tracer() -> Any:
     """Return the tracer of `torch.fx` that is running this code, or None."""
-    frame: Any = sys._getframe() if torch.fx._symbolic_trace._is_fx_tracing_flag else None
+    frame: Any = sys._getframe() if is_fx_symbolic_tracing() else None
     while frame is not None:
         tracer = frame.f_locals.get("self") if frame.f_code.co_name == "trace" else None
         if isinstance(tracer, torch.fx.Tracer):
-            is_symbolic = not (torch.compiler.is_compiling() or dispatch_modes())
-            return tracer if is_symbolic else None
+            return None if dispatch_modes() else tracer  # `make_fx` traces real operators.
         frame = frame.f_back
     return None
 

@@ -187,9 +187,9 @@ def _property(base: Any, attribute: str) -> property:
             if stored is None:
                 raise AttributeError(attribute)
             return stored
-        if not torch.compiler.is_dynamo_compiling() and (tracer := fx_tracer()) is not None:
-            return traced_weight(tracer, site, self, attribute)  # type: ignore[no-any-return]
         try:
+            if not torch.compiler.is_dynamo_compiling() and (tracer := fx_tracer()) is not None:
+                return traced_weight(tracer, site, self, attribute)  # type: ignore[no-any-return]
             value = value_of(self, attribute)
             return value.read() if isinstance(value, Deferred) else value
         except AttributeError as error:

@@ -30,7 +30,7 @@ SEQUENCES = (list, tuple, set, frozenset, deque)
 GENERATORS = torch.Generator, random.Random, numpy.random.Generator, numpy.random.RandomState
 _CODE = CellType, FunctionType, MethodType, functools.partial
 _PLAIN = frozenset({dict, OrderedDict, set, list, tuple})
-_OPAQUE = (type, ModuleType, logging.Logger, Tensor)
+_OPAQUE = (type, ModuleType, logging.Logger, Tensor, torch.fx.Graph)
 # How many objects and functions deep the search goes. Containers do not count.
 _DEPTH = 6
 

@@ -5,6 +5,7 @@ other threads, interrupts and recomputed checkpoints can all see. A replica is p
 and keeps its tensors for as long as autograd needs it.
 """
 
+import copy
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -158,7 +159,9 @@ def _give_own_class(module: torch.fx.GraphModule) -> None:
     cls = type(module)
     module.__class__ = type(cls.__name__, cls.__bases__, {"__module__": cls.__module__})
     vars(module).pop("forward", None)
-    module.recompile()
+    graphs = {name: each for name, each in vars(module).items() if isinstance(each, torch.fx.Graph)}
+    vars(module).update(copy.deepcopy(graphs))
+    module.graph = module.graph  # It takes the copy for its own, and compiles it.
 
 
 def _leave_storage_alone() -> None:

@@ -146,7 +146,14 @@ def per_sample(case):
 
     batch = tree_map(lambda *parts: torch.stack(parts), *members)
     seeds = [torch.Generator().manual_seed(1) for _ in members]
-    found, _ = fr.func.per_sample_grad(loss, randomness=seeds)(params, *batch)
+    try:
+        found, _ = fr.func.per_sample_grad(loss, randomness=seeds)(params, *batch)
+    except RuntimeError as error:
+        if "fr.func.eager" not in str(error):
+            raise
+        print(f"{case.name} has per-sample gradients only through fr.func.eager")
+        seeds = [torch.Generator().manual_seed(1) for _ in members]
+        found, _ = fr.func.per_sample_grad(fr.func.eager(loss), randomness=seeds)(params, *batch)
     require_close([found.sum(weights) for weights in torch.eye(2)], expected)
 
 
@@ -160,14 +167,18 @@ def saved(case):
 
 
 def materialized(case):
-    """From a module that has been evaluated with its dense weights, and so has filled its caches."""
+    """From a module that has run on its dense weights, and so has filled its caches."""
     used = case.built()[0].eval()
     with torch.no_grad():
         case.call(used)
         buffers = {k: v for k, v in used.named_buffers() if v.shape != case.buffers[k].shape}
-        originals = case.params, case.buffers | {k: torch.zeros_like(v) for k, v in buffers.items()}
+        originals = case.params, case.buffers | buffers
         plain = fr.materialize(used, originals, case.transforms)
-        require_close(numbers(case.call(plain)), numbers(case.call(case.twin().eval())))
+        twin = case.twin().eval()
+        expected = (
+            torch.func.functional_call(twin, fr.clone(buffers), case.args) if buffers else None
+        )
+        require_close(numbers(case.call(plain)), numbers(expected if buffers else case.call(twin)))
         fr.materialize(case.model, case.originals(), case.transforms)
 
 

@@ -85,7 +85,7 @@ add(
     tiny_vit=p(from_timm, "tiny_vit_5m_224", 64),
     beit=p(from_timm, "beit_base_patch16_224", img_size=32, depth=1, embed_dim=48),
     eva=p(from_timm, "eva02_tiny_patch14_224", 28, img_size=28, depth=2),
-    mixer=p(from_timm, "mixer_s16_224", img_size=32, num_blocks=1),
+    mixer=p(from_timm, "mixer_s32_224", 64, img_size=64),
     repvit=p(from_timm, "repvit_m0_9"),
     xcit=p(from_timm, "xcit_nano_12_p16_224", depth=1),
     mobilevit=p(from_timm, "mobilevit_xxs", 64),

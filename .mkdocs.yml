@@ -23,6 +23,7 @@ nav:
   - pruning.md
   - smaller.md
   - torch-func.md
+  - training.md
   - writing-a-transform.md
   - checkpoints.md
   - file-format.md

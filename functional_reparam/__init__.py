@@ -3,6 +3,7 @@
 from . import _pickles, compress, func, interop, prune, testing
 from ._base.layout import Layout
 from ._base.protocol import Context, Field, Traits, Transform
+from ._base.stacks import stack, unstack
 from ._base.tree import apply, clone, to
 from ._modules.select import select
 from ._originals.assign import assign
@@ -101,11 +102,13 @@ __all__ = [
     "save",
     "select",
     "skeleton",
+    "stack",
     "summary",
     "testing",
     "to",
     "transforms_from_json",
     "transforms_to_json",
+    "unstack",
 ]
 
 _pickles.install()

@@ -182,7 +182,9 @@ class Reparametrized:
     def __getattr__(self, name: str) -> Any:
         is_method = name[:1] != "_" and callable(getattr(self.__dict__.get("module"), name, None))
         message = f"The result of fr.reparametrize has no attribute {name!r}."
-        if is_method:
+        if name[:1] != "_" and (hasattr(nn.Module, name) or name == "training"):
+            message += " It is a function. Where a module is needed, use fr.as_module."
+        elif is_method:
             message += f" To run the module's {name}, pass method={name!r} to fr.reparametrize."
         raise AttributeError(message)
 

@@ -71,6 +71,11 @@ def test_maml(quick):
         before, one_step, _, _, gradient_error = printed.after(variant)
         assert one_step < 0.8 * before
         assert gradient_error < 1e-6
+    assert printed.after("implicit meta-gradient error:")[0] < 1e-5
+    few, many = (
+        printed.after(f"kB for {n} inner steps, implicit and unrolled:") for n in (10, 100)
+    )
+    assert many[0] < 1.05 * few[0] and many[1] > 2 * few[1]
 
 
 def test_char_rnn(quick):

@@ -1,16 +1,18 @@
 """What counts as a pytree, and taking one apart.
 
-A container is a dict, a list, a tuple or another class that torch's pytrees know. So is any other
-mapping, a dataclass or a `TensorDict`, if there is a tensor in it. All else is a leaf.
+A container is a dict, a list, a tuple or another class that torch or optree knows. So is any other
+mapping, a set, a dataclass or a `TensorDict`, if there is a tensor in it. All else is a leaf.
 """
 
 import copy
 import dataclasses
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
+import optree
 from torch import Tensor, nn
 
 from .torch_private import registered_container
@@ -50,6 +52,8 @@ def container_of(value: Any, needs_tensor: bool = True) -> Container | None:
     if cls is dict:
         keys = list(value)
         return Container(keys, list(value.values()), partial(_as_dict, keys), True)
+    if cls is OrderedDict:  # A state dict has an attribute too.
+        return _other_container(value)
     if is_tensordict(value):
         return _tensordict(value)
     if (registered := registered_container(value)) is not None:
@@ -57,6 +61,9 @@ def container_of(value: Any, needs_tensor: bool = True) -> Container | None:
         if isinstance(value, Mapping) and len(value) == len(values):
             return Container(list(value), values, rebuild, True)
         return Container(range(len(values)), values, rebuild, False)
+    if optree.register_pytree_node.get(cls) is not None:
+        values, metadata, entries, unflatten = optree.tree_flatten_one_level(value)
+        return Container(entries, values, partial(unflatten, metadata), False)
     found = _other_container(value)
     if found is None or (needs_tensor and not _holds_tensor(found.values, {id(value)})):
         return None
@@ -76,6 +83,8 @@ def _other_container(value: Any) -> Container | None:
     if isinstance(value, Mapping):
         keys = list(value)
         return Container(keys, [value[key] for key in keys], partial(_mapping, value, keys), True)
+    if type(value) in (set, frozenset):
+        return Container(range(len(value)), list(value), type(value), False)
     if dataclasses.is_dataclass(value) and not isinstance(value, (type, nn.Module)):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         values = [getattr(value, name) for name in names]

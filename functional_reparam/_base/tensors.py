@@ -38,6 +38,22 @@ def leaf_like(value: Tensor, old: Tensor) -> Tensor:
     return value.detach().requires_grad_() if requires_grad else value.detach()
 
 
+def has_graph(tensor: Tensor) -> bool:
+    """Return whether a gradient is meant to pass through this tensor to what it was made of."""
+    return is_differentiated(tensor) or (torch.is_grad_enabled() and tensor.grad_fn is not None)
+
+
+def refuse_cut(tensor: Tensor, caller: str, where: str) -> None:
+    """Raise where making a leaf would cut a gradient, of `torch.func` or of `backward()`."""
+    refuse_differentiated(tensor, caller, where)
+    if has_graph(tensor):
+        raise RuntimeError(
+            f"fr.{caller} works outside autograd, but {where} has a graph, so the gradient of what "
+            "it was computed from would silently be lost. If that is meant, call it under "
+            "torch.no_grad(). For a differentiable map, use optree.tree_map."
+        )
+
+
 def refuse_differentiated(tensor: Tensor, caller: str, where: str) -> None:
     """Raise where leaving autograd would turn a `torch.func` derivative into zeros."""
     if is_differentiated(tensor):

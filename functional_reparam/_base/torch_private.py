@@ -176,6 +176,20 @@ def as_batched(stack: Tensor, level: int) -> Tensor:
     return _functorch._add_batch_dim(stack, 0, level)
 
 
+def on_stacks(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor | None:
+    """Run an entrywise function on the stacks of all members, if nothing but one `vmap` is on."""
+    if torch.compiler.is_compiling() or torch_func_stack() != ["Vmap"] or in_forward_mode():
+        return None
+    if not all(
+        _functorch.is_batchedtensor(x) and not _functorch.maybe_get_bdim(x) for x in tensors
+    ):
+        return None
+    level = current_level()
+    with outside_torch_func(), without_function_modes():
+        result = function(*map(_functorch.get_unwrapped, tensors))
+    return as_batched(result, level)
+
+
 def vmap_randomness() -> dict[int, str]:
     """Return the `randomness=` of each running `vmap` by its level, outermost first."""
     levels: Any = pyfunctorch.retrieve_all_functorch_interpreters()
@@ -282,6 +296,11 @@ def wrappers(tensor: Tensor) -> list[Tensor]:
     while _functorch.is_functorch_wrapped_tensor(found[-1]):
         found.append(_functorch.get_unwrapped(found[-1]))
     return found
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Return whether `batch_levels` has any, and soon for an ordinary tensor."""
+    return _functorch.is_functorch_wrapped_tensor(tensor) and bool(batch_levels(tensor))
 
 
 def batch_levels(tensor: Tensor) -> list[int]:

@@ -1,27 +1,19 @@
 """Maps over pytrees of tensors that return leaves and keep ties."""
 
 import typing
-import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
-import optree
 import torch
 from torch import Tensor, nn
 
 from .errors import describe
 from .globs import Patterns, as_patterns, matches
-from .tensors import is_inexact, leaf_like, refuse_differentiated
+from .pytrees import Path, flatten, spell_path
+from .tensors import is_inexact, leaf_like, refuse_cut, refuse_differentiated
 
 _Tree = TypeVar("_Tree")
-_Path = tuple[Any, ...]
 _Function = Callable[[Tensor], Tensor]
-
-# optree sorts dict keys, which fails on the tensors that key an optimizer's state. The switch is
-# not thread-safe, so it is turned once, for a namespace of our own.
-_NAMESPACE = "functional_reparam"
-_UNSORTED = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)
-_UNSORTED.__enter__()
 
 
 def apply(fn: Callable[[Tensor], Tensor], tree: _Tree) -> _Tree:
@@ -32,7 +24,8 @@ def apply(fn: Callable[[Tensor], Tensor], tree: _Tree) -> _Tree:
     their versions, so a pending backward that needs them raises.
 
     Raises:
-        RuntimeError: On a tensor that `torch.func` is differentiating.
+        RuntimeError: On a tensor that `torch.func` is differentiating, and outside
+            `torch.no_grad()` on one that has a graph.
 
     Examples:
         >>> fr.apply(torch.neg, {"w": torch.ones(2, requires_grad=True), "step": 3})
@@ -89,7 +82,7 @@ def to(
     target = None if device is None else torch.device(device)
     excluded = as_patterns(exclude, "exclude")
 
-    def mover(tensor: Tensor, paths: list[_Path]) -> _Function:
+    def mover(tensor: Tensor, paths: list[Path]) -> _Function:
         cast = dtype
         kept = any(_keeps_dtype(tensor, path, excluded) for path in paths)
         if cast is None or kept or not is_inexact(tensor):
@@ -103,11 +96,11 @@ def to(
     return _map(mover, tree, "to", keep_non_leaves=True)
 
 
-def _is_step(tensor: Tensor, path: _Path) -> bool:
+def _is_step(tensor: Tensor, path: Path) -> bool:
     return path[-1:] == ("step",) and "state" in path[:-2] and not tensor.requires_grad
 
 
-def _keeps_dtype(tensor: Tensor, path: _Path, excluded: tuple[str, ...]) -> bool:
+def _keeps_dtype(tensor: Tensor, path: Path, excluded: tuple[str, ...]) -> bool:
     if path[-1:] == ("step",) and not tensor.requires_grad:
         return True
     tails = (".".join(map(str, path[start:])) for start in range(len(path)))
@@ -115,47 +108,37 @@ def _keeps_dtype(tensor: Tensor, path: _Path, excluded: tuple[str, ...]) -> bool
 
 
 def _map(
-    choose: Callable[[Tensor, list[_Path]], _Function],
+    choose: Callable[[Tensor, list[Path]], _Function],
     tree: _Tree,
     caller: str,
     keep_non_leaves: bool,
 ) -> _Tree:
     """Map a tree. `choose` is given a tensor and its paths, and returns the function for it."""
-    paths, leaves, structure = optree.tree_flatten_with_path(
-        typing.cast(Any, tree), namespace=_NAMESPACE
-    )
-    found: dict[int, tuple[Tensor, list[_Path]]] = {}
-    for path, leaf in zip(paths, leaves, strict=True):
+    leaves, structure = flatten(tree)
+    found: dict[int, tuple[Tensor, list[Path]]] = {}
+    for path, leaf in zip(structure.paths(), leaves, strict=True):
         if isinstance(leaf, Tensor):
             refuse_differentiated(leaf, caller, _where(path))
             found.setdefault(id(leaf), (leaf, []))[1].append(path)
-        elif _hides_tensors(leaf):
-            raise TypeError(
-                f"fr.{caller} cannot reach the tensors in {_where(path)}, {describe(leaf)}. Pass "
-                "plain dicts, lists and tuples, such as the originals or a state_dict()."
-            )
+        else:
+            refuse_hidden_tensors(leaf, caller, path)
 
     results: dict[int, Tensor] = {}
-    with torch.no_grad():
-        for tensor, tensor_paths in found.values():
-            _map_tensor(
-                choose(tensor, tensor_paths), tensor, tensor_paths, results, keep_non_leaves
-            )
-    cut = [p[0] for t, p in found.values() if t.grad_fn is not None and results[id(t)] is not t]
-    if cut and caller != "clone" and torch.is_grad_enabled():
-        warnings.warn(
-            f"fr.{caller} returns leaves, so no gradient will reach what {_where(cut[0])} was "
-            "computed from. For a differentiable map use optree.tree_map. If the cut is meant, "
-            f"call fr.{caller} under torch.no_grad().",
-            stacklevel=3,
-        )
+    for tensor, paths in found.values():
+        function = choose(tensor, paths)
+        if caller == "apply":  # Before it runs, since it may work in place.
+            refuse_cut(tensor, caller, _where(paths[0]))
+        with torch.no_grad():
+            result = _map_tensor(function, tensor, paths, results, keep_non_leaves)
+        if caller == "to" and result is not tensor:
+            refuse_cut(tensor, caller, _where(paths[0]))
     return typing.cast(_Tree, structure.unflatten([results.get(id(leaf), leaf) for leaf in leaves]))
 
 
 def _map_tensor(
     fn: _Function,
     tensor: Tensor,
-    paths: list[_Path],
+    paths: list[Path],
     results: dict[int, Tensor],
     keep_non_leaves: bool,
 ) -> Tensor:
@@ -176,21 +159,17 @@ def _map_tensor(
     return value
 
 
-def _where(path: _Path) -> str:
-    keys = "".join("[<tensor>]" if isinstance(key, Tensor) else f"[{key!r}]" for key in path)
-    return f"tree{keys}"
+def _where(path: Path) -> str:
+    return f"tree{spell_path(path)}"
 
 
-def _hides_tensors(leaf: object) -> bool:
-    """Return whether this is a container of tensors that optree does not open."""
-    if isinstance(leaf, (nn.Module, torch.optim.Optimizer)):
-        return True
-    if isinstance(leaf, Mapping):
-        contents: Any = list(leaf.values())
-    elif isinstance(leaf, (list, tuple)):
-        contents = list(leaf)
-    else:
-        contents = [] if isinstance(leaf, type) else list(getattr(leaf, "__dict__", {}).values())
-    return any(
-        isinstance(item, Tensor) for item in optree.tree_leaves(contents, namespace=_NAMESPACE)
-    )
+def refuse_hidden_tensors(leaf: object, caller: str, path: Path) -> None:
+    """Raise for an object that holds tensors, but is no container of a pytree."""
+    attributes = {} if isinstance(leaf, type) else getattr(leaf, "__dict__", {})
+    contents = [dict(attributes), list(leaf) if isinstance(leaf, (list, tuple)) else ()]
+    holds_any = any(isinstance(item, Tensor) for item in flatten(contents)[0])
+    if holds_any or isinstance(leaf, (nn.Module, torch.optim.Optimizer)):
+        raise TypeError(
+            f"fr.{caller} cannot reach the tensors in {_where(path)}, {describe(leaf)}. Pass "
+            "dicts, lists, tuples and dataclasses, such as the originals or a state_dict()."
+        )

@@ -1,7 +1,7 @@
 """What a forward stores in plain attributes, which go with its replica."""
 
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, chain, pairwise
 from operator import is_
 from typing import Any
 
@@ -20,6 +20,7 @@ from .._modules.survey import Survey
 from .comparing import is_alike
 
 _ABSENT = object()
+_MEMBERS = PARAMETERS, CHILDREN
 _IGNORED = NOT_ATTRIBUTES - {"training"}
 
 
@@ -28,35 +29,38 @@ class Attributes:
 
     def __init__(self, survey: Survey, twins: list[Any], copies: list[Copy]) -> None:
         self.survey, self.twins = survey, twins
-        self._states: list[Any] = list(map(vars, twins))
         self._custom = survey.cached(custom_modules)
-        self._before: list[dict[str, Any]] = list(map(dict.copy, self._states))
-        members = [vars(twins[i])[kind] for i in self._custom for kind in (PARAMETERS, CHILDREN)]
-        self._states += members
-        self._before += map(dict, map(dict.items, members))  # `copy` would build deferred weights.
+        self._states: list[Any] = list(map(vars, twins))
+        self._states += [self._states[i][kind] for i in self._custom for kind in _MEMBERS]
+        # In flat lists, since a copy of each dict would keep the garbage collector busy.
+        self._sizes, self._values = list(map(len, self._states)), list(self._all(dict.values))
+        self._keys = list(self._all(dict.keys))
         self._copies = [
             (each, _record_of(each.new)) for each in copies if each.place[1] not in _IGNORED
         ]
 
+    def _all(self, view: Callable[[Any], Iterable[Any]]) -> Iterable[Any]:
+        return chain.from_iterable(map(view, self._states))
+
     def touched(self) -> list[Place]:
         """Return the attributes that hold another object than before, at any depth."""
         found = [each.place for each, record in self._copies if _has_moved(each, record)]
-        now, before = (
-            chain.from_iterable(map(dict.values, x)) for x in (self._states, self._before)
-        )
-        if list(map(len, self._states)) != list(map(len, self._before)) or not all(
-            map(is_, now, before)
-        ):
-            indices = [*range(len(self.twins)), *[i for i in self._custom for _ in range(2)]]
-            for index, new, old in zip(indices, self._states, self._before, strict=True):
-                if len(new) != len(old) or not all(map(is_, dict.values(new), old.values())):
-                    keys = [
-                        k
-                        for k in [*old, *new]
-                        if dict.get(new, k, _ABSENT) is not old.get(k, _ABSENT)
-                    ]
-                    found += [(index, key) for key in keys if self._is_attribute(index, key)]
+        has_same_sizes = list(map(len, self._states)) == self._sizes
+        if not (has_same_sizes and all(map(is_, self._all(dict.values), self._values))):
+            found += self._assigned()
         return list(dict.fromkeys(found))
+
+    def _assigned(self) -> Iterator[Place]:
+        indices = [*range(len(self.twins)), *[i for i in self._custom for _ in _MEMBERS]]
+        spans = pairwise(accumulate(self._sizes, initial=0))
+        for index, now, (start, end) in zip(indices, self._states, spans, strict=True):
+            values = self._values[start:end]
+            if len(now) != len(values) or not all(map(is_, dict.values(now), values)):
+                old = dict(zip(self._keys[start:end], values, strict=True))
+                for key in [*old, *now]:
+                    is_new = dict.get(now, key, _ABSENT) is not old.get(key, _ABSENT)
+                    if is_new and self._is_attribute(index, key):
+                        yield index, key
 
     def _is_attribute(self, index: int, key: str) -> bool:
         """Return False for torch's bookkeeping and ours, and for what the originals hold."""

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .._base.dicts import OriginalsT, Transforms, replaced
 from .._base.errors import describe
 from .._base.protocol import Tensors
-from .._base.tensors import detached_copy, is_same, leaf_like, refuse_differentiated
+from .._base.tensors import detached_copy, is_same, leaf_like, refuse_cut, refuse_differentiated
 from .._weights.plan import Plan, bind
 from .._weights.reach import reach
 
@@ -61,7 +61,7 @@ def assign(
                 _require_like(name, weight, chain.weight(now))
             stored = reach(chain, weight, now, project, "Pass project=True to project it.", pinned)
         for key, value in stored.items():
-            refuse_differentiated(tensors[key], "assign", repr(key))
+            refuse_cut(tensors[key], "assign", repr(key))
             is_input = chain is None or (key in chain.inputs and key not in pinned)
             if is_input or not is_same(value, tensors[key]):
                 new[key] = leaf_like(detached_copy(value), tensors[key])

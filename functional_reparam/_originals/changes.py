@@ -8,7 +8,14 @@ from torch import Tensor, nn
 from .._base.dicts import Originals, Transforms, flatten, parts_of, restructure
 from .._base.errors import describe, listing
 from .._base.protocol import Role, Tensors
-from .._base.tensors import detached_copy, is_inexact, is_same, leaf_like, refuse_differentiated
+from .._base.tensors import (
+    detached_copy,
+    is_inexact,
+    is_same,
+    leaf_like,
+    refuse_cut,
+    refuse_differentiated,
+)
 from .._weights.chain import Chain
 from .._weights.plan import Plan
 from .._weights.reach import reproduces
@@ -20,7 +27,7 @@ class Changes:
     def __init__(self, plan: Plan, originals: Originals, tensors: Tensors, caller: str) -> None:
         for key, tensor in tensors.items():
             refuse_differentiated(tensor, caller, repr(key))
-        self.plan, self.originals, self.tensors = plan, originals, tensors
+        self.plan, self.originals, self.tensors, self.caller = plan, originals, tensors, caller
         self.parts = [dict(part) for part in parts_of(originals)]
         self.overwritten: Tensors = {}
         self.unneeded: set[str] = set()
@@ -45,10 +52,14 @@ class Changes:
                         like,
                     )
             elif not is_same(value, old):
+                refuse_cut(old, self.caller, repr(key))
                 if old.requires_grad and old.shape == value.shape:
                     self.overwritten[key] = detached_copy(value)
                 next(p for p in self.parts if key in p)[key] = leaf_like(detached_copy(value), old)
-        self.unneeded.update(set(old_keys) - stored.keys())
+        for key in set(old_keys) - stored.keys():  # Its value lives on in new leaves.
+            if key in self.tensors:
+                refuse_cut(self.tensors[key], self.caller, repr(key))
+            self.unneeded.add(key)
 
     def forget(self, keys: list[str]) -> None:
         """Take keys out now, so that a new link may use one for a tensor of another kind."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from numbers import Real
 
 import torch
@@ -66,31 +67,47 @@ def ravel(
         (tensor.flatten()[indices[key]] if key in indices else tensor.flatten()).to(device, dtype)
         for key, tensor in varying.items()
     ]
-    sizes = [len(part) for part in parts]
+    sizes = {key: len(part) for key, part in zip(varying, parts, strict=True)}
+    return torch.cat(parts), Unravel(first, sizes, indices)
 
-    def unravel(vector: Tensor, fill: float | None = None) -> Tensors:
-        if not isinstance(vector, Tensor) or vector.shape != (sum(sizes),):
+
+@dataclass(frozen=True, eq=False)
+class Unravel:
+    """The inverse of one `ravel`. Pickles hold its attributes by name.
+
+    Attributes:
+        first: The dict that it leads to.
+        sizes: By key, the entries that the vector has of it.
+        indices: Their flat places, for a tensor of which some are left out.
+    """
+
+    first: Tensors
+    sizes: dict[str, int]
+    indices: Tensors
+
+    def __call__(self, vector: Tensor, fill: float | None = None) -> Tensors:
+        count = sum(self.sizes.values())
+        if not isinstance(vector, Tensor) or vector.shape != (count,):
             came = (
                 f"shape {tuple(vector.shape)}" if isinstance(vector, Tensor) else describe(vector)
             )
             raise ValueError(
-                f"unravel takes a vector of {sum(sizes)} entries, not {came}. For a stack of "
-                "vectors, use torch.func.vmap."
+                f"unravel takes a vector of {count} entries, not {came}. For a stack of vectors, "
+                "use torch.func.vmap."
             )
         if fill is not None and not isinstance(fill, Real):
             raise TypeError(
                 f"fill must be a number, or None for the present values, not {describe(fill)}."
             )
-        result = dict(first)
-        for (key, like), part in zip(varying.items(), vector.split(sizes), strict=True):
+        result = dict(self.first)
+        for key, part in zip(self.sizes, vector.split(list(self.sizes.values())), strict=True):
+            like = self.first[key]
             part = (part if like.is_complex() else part.real).to(like.device, like.dtype)
-            if key in indices:  # masked_scatter has no second derivative under vmap.
+            if key in self.indices:  # masked_scatter has no second derivative under vmap.
                 rest = like.detach() if fill is None else torch.full_like(like, fill)
-                part = rest.flatten().scatter(0, indices[key], part)
+                part = rest.flatten().scatter(0, self.indices[key], part)
             result[key] = part.reshape(like.shape)
         return result
-
-    return torch.cat(parts), unravel
 
 
 def _checked(of: Mapping[str, Tensor], first: Tensors) -> Tensors:

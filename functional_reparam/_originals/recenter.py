@@ -10,7 +10,7 @@ from .._base.autocast import without_autocast
 from .._base.dicts import OriginalsT, Transforms, replaced
 from .._base.errors import describe, listing
 from .._base.protocol import Tensors
-from .._base.tensors import detached_copy, is_same, leaf_like, refuse_differentiated
+from .._base.tensors import detached_copy, is_same, leaf_like, refuse_cut
 from .._weights.chain import Chain
 from .._weights.plan import Plan, bind
 from .._weights.reach import reach
@@ -55,7 +55,7 @@ def recenter(
     new: Tensors = {}
     for chain in _chosen(plan, names):
         for key in chain.fields:
-            refuse_differentiated(tensors[key], "recenter", repr(key))
+            refuse_cut(tensors[key], "recenter", repr(key))
         new |= _recentered(chain, tensors | new)
     pinned = plan.pinned() - plan.nested.keys()
     if shared := [key for key in new if key in pinned]:

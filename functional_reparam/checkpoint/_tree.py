@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .._base.torch_private import has_values, unwrapped
 from ._container import METADATA
 from ._entries import Entry, is_binary
-from ._format import MAX_DIMENSIONS
+from ._format import MAX_DIMENSIONS, expect
 from ._memory import Block
 from ._values import Decoder, Encoder, Path
 
@@ -30,6 +31,16 @@ class TreeEncoder(Encoder):
             self.tensors.append(value)
         self.paths.setdefault(id(value), []).append(path)
         return {"type": "tensor", "index": self._index_of[id(value)]}
+
+    def other(self, value: Any, path: Path) -> dict[str, Any]:
+        if (
+            type(value) is not np.ndarray
+            or value.dtype.kind not in "biufc"
+            or value.dtype.char in "gG"
+        ):
+            return super().other(value, path)
+        native = value.astype(value.dtype.newbyteorder("="), order="C")
+        return {"type": "ndarray", "value": self.tensor(torch.from_numpy(native), path)}
 
 
 def _problem(tensor: Tensor) -> tuple[str, str] | None:
@@ -57,6 +68,10 @@ class TreeDecoder(Decoder):
         self.tensors = dict(enumerate(tensors))
 
     def other(self, kind: str, node: dict[str, Any], depth: int) -> Any:
+        if kind == "ndarray":
+            return expect(self.decode(node["value"], depth + 1), Tensor, "an array").numpy(
+                force=True
+            )
         return self.tensors[node["index"]] if kind == "tensor" else super().other(kind, node, depth)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 import inspect
 import math
+import pathlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -21,6 +22,7 @@ Path: TypeAlias = tuple[Any, ...]
 _SEQUENCES: dict[str, Any] = {c.__name__: c for c in (tuple, set, frozenset, deque, torch.Size)}
 _MAPPINGS: dict[str, Any] = {c.__name__: c for c in (dict, OrderedDict, defaultdict, Counter)}
 _FACTORIES: dict[str, Any] = {c.__name__: c for c in (dict, list, set, int, float)}
+_PATHS = {c.__name__: c for c in (pathlib.Path, pathlib.PurePosixPath, pathlib.PureWindowsPath)}
 _NUMPY = {name: np.dtype(name).type for name in (np.dtype(code).name for code in "?bhiqBHIQefdFD")}
 # A state_dict carries its modules' versions in this attribute, and load_state_dict reads them.
 _VERSIONS = "_metadata"
@@ -88,6 +90,9 @@ class Encoder:
             return {"type": "complex", "value": self.items((value.real, value.imag), path)}
         if cls is bytes:
             return {"type": "bytes", "value": value.hex()}
+        if isinstance(value, pathlib.PurePath):
+            kind = "Path" if isinstance(value, pathlib.Path) else cls.__name__
+            return {"type": "path", "kind": kind, "value": str(value)} if kind in _PATHS else None
         if cls is torch.dtype:
             return {"type": "dtype", "value": dtype_name(value)}
         if isinstance(value, np.generic) and value.dtype.name in _NUMPY:
@@ -113,7 +118,7 @@ class Encoder:
 
     def other(self, value: Any, path: Path) -> dict[str, Any]:
         if isinstance(value, np.ndarray):
-            way_out = "Pass torch.from_numpy(...)."
+            way_out = "Pass a tensor, or its tolist()."
         elif isinstance(value, torch.Generator):
             way_out = "Pass its get_state()."
         elif isinstance(value, nn.Module) or hasattr(value, "state_dict"):
@@ -238,6 +243,8 @@ class Decoder:
                 return complex(*self.items(node["value"], depth))
             case "bytes":
                 return bytes.fromhex(node["value"])
+            case "path":
+                return _PATHS[node["kind"]](expect(node["value"], str, "a path"))
             case "dtype":
                 return dtype_named(node["value"])
             case "device":

@@ -22,6 +22,7 @@ class BatchedRun(Run):
     Attributes:
         carrier: Any tensor that is batched in the run's level.
         is_different: Whether `randomness` is "different".
+        seed: Torch's initial seed. Members that set another must each draw from its start.
         marks_draws: Python must then not read a random value: to start again only when the members
             disagree on it would make the commoner outcome commoner still. Which values are random
             shows in a level of one member, in which nothing but the draws is batched.
@@ -31,6 +32,7 @@ class BatchedRun(Run):
     """
 
     is_different = marks_draws = wants_marks = False
+    seed: int | None = None
     carrier: Tensor
 
     def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
@@ -44,6 +46,11 @@ class BatchedRun(Run):
         if not is_inside or tensor.layout != torch.strided:
             return tensor
         return tensor + self.carrier.new_zeros((), dtype=tensor.dtype, device=tensor.device)
+
+    def before_draw(self) -> None:
+        super().before_draw()
+        if self.seed is not None and torch.initial_seed() != self.seed:
+            self.restart(Stop(blame("draws after it has set a seed")))
 
     def before_read(self, levels: list[int]) -> None:
         if self.marks_draws and self.levels[1] in levels:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -95,9 +96,8 @@ class _Call:
             copies = [tensor.clone() for tensor in given]
         with torch.set_grad_enabled(self._has_gradients or private.in_forward_mode()):
             results = in_mode(mode, lambda: self.replayed(copies, int(stream)))
-        own = {id(tensor) for tensor in mode.leaves}
         for node in _nodes(results, until=copies):
-            if hasattr(node, "variable") and id(node.variable) not in own:
+            if hasattr(node, "variable") and id(node.variable) not in mode.leaves:
                 raise closure_error("eager", "being differentiated")
         return results
 
@@ -106,11 +106,11 @@ class _Unwrapping(TorchFunctionMode):
     """Takes the closure's constants out of torch.func's wrappers, and refuses its other tensors.
 
     Attributes:
-        leaves: The tensors that the function itself has made to need a gradient.
+        leaves: By id, the tensors that the function itself has made to need a gradient.
     """
 
     def __init__(self) -> None:
-        self.leaves: list[Tensor] = []
+        self.leaves: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -123,9 +123,9 @@ class _Unwrapping(TorchFunctionMode):
             args, kwargs = private.pytree.tree_map_only(Tensor, unwrap, (args, kwargs))
         result = func(*args, **kwargs)
         if func in (Tensor.requires_grad_, Tensor.requires_grad.__set__):  # type: ignore[attr-defined]
-            self.leaves.append(args[0])
+            self.leaves[id(args[0])] = args[0]
         elif kwargs.get("requires_grad"):
-            self.leaves.append(result)
+            self.leaves[id(result)] = result
         return result
 
 

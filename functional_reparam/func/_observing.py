@@ -14,7 +14,7 @@ from .._base import torch_private as private
 from .._base.tensors import is_inexact, tensors_in
 from .._base.writes import GET_DATA, is_in_place, may_write, written_by
 from ._blame import blame
-from ._run import Run, Stop
+from ._run import Restart, Run, Stop
 from ._shortcuts import may_decline
 from ._stand_ins.accessors import GET_REQUIRES_GRAD
 from ._stand_ins.draws import device_of_draw, may_draw
@@ -120,7 +120,7 @@ class _Observer(StandIns):
         if generators is not None:
             generators.borrow(device)
         for run in self.runs:
-            run.has_seen_draw = True
+            run.before_draw()
             run.draws.add(device)
             run.draws.add(kwargs.get("generator"))
 
@@ -175,7 +175,12 @@ class _Observer(StandIns):
         tensors = [*tensors_in((args, kwargs)), *_slice_bounds(args)]
         levels = [level for tensor in tensors for level in private.batch_levels(tensor)]
         if levels and isinstance(error, RuntimeError) and func not in _BACKWARD:
-            result = self._on_agreed_values(func, args, kwargs)
+            try:
+                result = self._on_agreed_values(func, args, kwargs)
+            except Restart:
+                for run in self.runs if is_in_place(func) else ():  # A batched blank may help.
+                    run.stop = run.stop and run.stop._replace(is_write=True)
+                raise
             if result is not NotImplemented:
                 return result
         stop = Stop(blame("cannot be batched", error), is_write=is_in_place(func))

@@ -1,13 +1,16 @@
 """Giving the groups of one mapped call the draws that `randomness=` asks for."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 
-from .._base.draws import HOSTS, Draws, is_same_state, seed_from, set_state, state_of
+from .._base import torch_private as private
+from .._base.draws import CPU, HOSTS, Draws, is_same_state, seed_from, set_state, state_of
 from .._base.errors import describe
+from ._batched_run import BatchedRun
 from ._run import Run
 from ._stand_ins.generators import MemberGenerators, Streams
 from ._stand_ins.style import Style, current_style, index_order
@@ -67,7 +70,20 @@ class CallDraws:
 
     def run(self, run: Run, function: Callable[[], _Result]) -> _Result:
         """Run the function of some members."""
-        return function()
+        if not (self.word == "different" and isinstance(run, BatchedRun)):
+            return function()
+        # The function may set the very seed that is in force, which shows only on a marked one.
+        # Marking it could take back another thread's draws.
+        run.seed, start = torch.initial_seed(), run.draws.states[CPU]
+        if threading.active_count() > 1:
+            return function()
+        try:
+            run.seed, run.draws.states[CPU] = _flip_seed(), state_of(CPU)
+            return function()
+        finally:
+            run.draws.states[CPU] = start
+            if torch.initial_seed() == run.seed:
+                _flip_seed()
 
     def undo(self, run: Run) -> None:
         """Take back the draws of a run that must start again.
@@ -86,6 +102,15 @@ class CallDraws:
 
     def finish(self) -> None:
         """Leave the generators as the next call must find them."""
+
+
+@private.hidden
+def _flip_seed() -> int:
+    """Change the seed that the CPU's generator reports, but none of its draws. Return it."""
+    state = state_of(CPU)
+    state[:8] ^= 0xA5
+    set_state(CPU, state)
+    return torch.initial_seed()
 
 
 class _SameDraws(CallDraws):

@@ -109,6 +109,10 @@ class Run:
                 found.discard(place)
         return sorted(found)
 
+    def before_draw(self) -> None:
+        """Prepare for a function that may draw."""
+        self.has_seen_draw = True
+
     def before_read(self, levels: list[int]) -> None:
         """Prepare for Python to read a tensor that is batched in these levels."""
 

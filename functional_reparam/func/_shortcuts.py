@@ -12,6 +12,7 @@ from .._base import torch_private as private
 _ASKING = {
     ("transformers.masking_utils", "_ignore_causal_mask_sdpa"),
     ("transformers.masking_utils", "_ignore_bidirectional_mask_sdpa"),
+    ("transformers.masking_utils", "create_recurrent_attention_mask"),
 }
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._base.errors import listing
 from .._base.protocol import Tensors
-from .._base.tensors import is_inexact
+from .._base.tensors import has_graph, is_inexact
 from .._weights.derive import derive_all
 from ._targets import Target, Targets, whole
 
@@ -17,6 +17,12 @@ def derived_weights(targets: Targets) -> Tensors:
         raise ValueError(
             f"Scores from data are for the module's own tensors, but a transform owns "
             f"{listing(owned)}. Leave it out with only=, and prune it by magnitude."
+        )
+    for key in filter(lambda key: has_graph(targets.tensors[key]), targets.tensors):
+        raise RuntimeError(
+            f"Scores from data are constants, but {key!r} is being differentiated, and its "
+            "gradient through them would silently be zero. If that is meant, pass detached "
+            "originals."
         )
     tensors = {key: whole(tensor) for key, tensor in targets.tensors.items()}
     with torch.no_grad():

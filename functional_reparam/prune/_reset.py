@@ -1,14 +1,14 @@
 """Making an optimizer forget the past of entries that were grown."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-import optree
 import torch
 from torch import Tensor
 
 from .._base.errors import describe, listing, suggest
-from .._base.tensors import tensors_in
+from .._base.pytrees import Path, container_of, spell_path
+from .._base.tree import refuse_hidden_tensors
 from ._targets import placed_like
 
 _State = TypeVar("_State")
@@ -83,8 +83,9 @@ def reset_state(state: _State, params: Mapping[str, Tensor], grown: Mapping[str,
 
     Args:
         state: Any pytree. A tensor of a weight's shape belongs to that weight if it lies under
-            the weight's key, or at the weight's place in a list or tuple that has one tensor for
-            each of `params` in sorted order of the keys, as torchopt keeps them.
+            the weight's key, or at the weight's place in a list that has one tensor for each of
+            `params`. That place must be certain: the list is torchopt's, no other weight has that
+            shape, or the keys of `params` are in sorted order.
         params: What the optimizer was initialised with.
         grown: What `regrow` returned.
 
@@ -94,44 +95,54 @@ def reset_state(state: _State, params: Mapping[str, Tensor], grown: Mapping[str,
         {'momentum': {'w': tensor([0., 1.])}, 'step': 7}
     """
     _check(params, grown)
-    order = sorted(params)
-    shapes = [params[key].shape for key in order]
+    return cast(_State, _Reset(params, grown).of(state, (), False))
 
-    def is_row(node: Any) -> bool:
-        plain = type(node) in (list, tuple)
-        return plain and [getattr(leaf, "shape", None) for leaf in node] == shapes
 
-    def zeroed(key: Any, leaf: Any) -> Any:
-        if key in grown and isinstance(leaf, Tensor) and leaf.shape == grown[key].shape:
-            return torch.where(placed_like(grown[key], leaf), False, leaf)  # It keeps any dtype.
-        _refuse_closed(leaf)
+class _Reset(NamedTuple):
+    params: Mapping[str, Tensor]
+    grown: Mapping[str, Tensor]
+
+    def of(self, node: Any, path: Path, is_torchopts: bool) -> Any:
+        container = container_of(node)
+        key = next((part for part in reversed(path) if part in self.params), None)
+        if container is None:
+            return self._leaf(node, key, path)
+        is_torchopts = is_torchopts or type(node).__module__.partition(".")[0] == "torchopt"
+        owners = self._owners(node, path, is_torchopts) if key is None else None
+        parts = zip(owners or container.keys, container.values, strict=True)
+        return container.rebuild([self.of(part, (*path, at), is_torchopts) for at, part in parts])
+
+    def _owners(self, row: Any, path: Path, is_torchopts: bool) -> list[str] | None:
+        """Return the key of each entry, if this is a list with a tensor for each weight."""
+        shapes = (
+            [getattr(leaf, "shape", None) for leaf in row] if type(row) in (list, tuple) else []
+        )
+        orders = [sorted(self.params)] if is_torchopts else [sorted(self.params), list(self.params)]
+        fitting = [order for order in orders if [self.params[key].shape for key in order] == shapes]
+        for key in self.grown if fitting else ():
+            is_unique = shapes.count(self.params[key].shape) == 1
+            if not (is_unique or orders[0] == orders[-1]):
+                raise _unknown_owner(
+                    path, f"{key!r} has the shape of another, and no order is certain. "
+                )
+        return fitting[0] if fitting else None
+
+    def _leaf(self, leaf: Any, key: str | None, path: Path) -> Any:
+        shape = leaf.shape if isinstance(leaf, Tensor) else None
+        if key is not None and key in self.grown and shape == self.grown[key].shape:
+            return torch.where(
+                placed_like(self.grown[key], leaf), False, leaf
+            )  # It keeps any dtype.
+        may_be_ones = bool(shape) and any(shape == flags.shape for flags in self.grown.values())
+        if isinstance(leaf, torch.optim.Optimizer) or (key is None and may_be_ones):
+            raise _unknown_owner(path)
+        if shape is None:
+            refuse_hidden_tensors(leaf, "prune.reset_state", path)
         return leaf
 
-    def reset(path: tuple[Any, ...], node: Any) -> Any:
-        key = next((part for part in reversed(path) if part in params), None)
-        if key is not None:
-            return optree.tree_map(lambda leaf: zeroed(key, leaf), node)
-        if is_row(node):
-            return type(node)(map(zeroed, order, node))
-        if isinstance(node, torch.optim.Optimizer) or getattr(node, "shape", None) in weights:
-            raise ValueError(
-                f"reset_state cannot tell which weight state{''.join(f'[{p!r}]' for p in path)} "
-                "belongs to. Keep it under the weight's key, or for torch.optim use "
-                "fr.prune.reset_optimizer."
-            )
-        _refuse_closed(node)
-        return node
 
-    weights = [flags.shape for flags in grown.values() if flags.ndim]
-    return cast(_State, optree.tree_map_with_path(reset, cast(Any, state), is_leaf=is_row))
-
-
-def _refuse_closed(leaf: object) -> None:
-    """Refuse an object that holds tensors but is no pytree, so that they would keep their past."""
-    if isinstance(leaf, Tensor):
-        return
-    if next(tensors_in([leaf, getattr(leaf, "__dict__", None)]), None) is not None:
-        raise TypeError(
-            f"state holds {describe(leaf)}, whose tensors cannot be reached. Keep them in dicts, "
-            "lists and tuples, or register the class with optree."
-        )
+def _unknown_owner(path: Path, reason: str = "") -> ValueError:
+    return ValueError(
+        f"reset_state cannot tell which weight state{spell_path(path)} belongs to. {reason}Keep it "
+        "under the weight's key, or for torch.optim use fr.prune.reset_optimizer."
+    )

@@ -25,6 +25,8 @@ def magnitude_scores(
 ) -> dict[str, Tensor]:
     """Return `|W|` for each masked tensor: the default of `masks`, to build other scores from.
 
+    They are differentiable under `torch.func`, and in originals that have a graph.
+
     Examples:
         >>> layer, transforms = nn.Linear(3, 2), {"weight": fr.Mask()}
         >>> scores = fr.prune.magnitude_scores(layer, fr.init(layer, transforms), transforms)
@@ -32,7 +34,7 @@ def magnitude_scores(
         True
     """
     chosen = Targets(module, originals, transforms, only).chosen
-    return {target.name: target.weight().abs() for target in chosen}
+    return {target.name: target.weight(keeps_graph=True).abs() for target in chosen}
 
 
 def uniform(like: Tensor, generator: torch.Generator | None) -> Tensor:

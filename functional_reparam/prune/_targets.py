@@ -13,7 +13,7 @@ from .._base.errors import describe, listing, suggest
 from .._base.globs import Patterns, as_patterns, matches
 from .._base.layout import member_of
 from .._base.protocol import Tensors
-from .._base.tensors import leaf_like, refuse_differentiated
+from .._base.tensors import has_graph, leaf_like, refuse_cut
 from .._weights.chain import Chain
 from .._weights.plan import Plan, bind
 from ..transforms import Mask, Quantize
@@ -46,7 +46,7 @@ def renewed(value: Tensor, old: Tensor, caller: str, key: str) -> Tensor:
 
     `torch.func` forbids setting `requires_grad`.
     """
-    refuse_differentiated(old, f"prune.{caller}", repr(key))
+    refuse_cut(old, f"prune.{caller}", repr(key))
     return value.detach() if private.in_torch_func() else leaf_like(value, old)
 
 
@@ -104,7 +104,7 @@ class Target:
         link = self.chain.links[self.start + len(self.keys) - 1].transform
         return kept.to(self.tensors[self.key].dtype) if cast(Mask, link).real else kept
 
-    def weight(self) -> Tensor:
+    def weight(self, keeps_graph: bool = False) -> Tensor:
         """Return the derived eval-mode weight before any rounding, which would make most scores
         equal.
         """
@@ -113,7 +113,10 @@ class Target:
             chain = chain.with_links(
                 [t for t in links if not isinstance(t, Quantize)], self.tensors
             )
-        return chain.weight({key: whole(self.tensors[key]) for key in chain.needs()})
+        tensors = {key: self.tensors[key] for key in chain.needs()}
+        if keeps_graph and any(map(has_graph, tensors.values())):
+            return chain.weight(tensors)
+        return chain.weight({key: whole(tensor) for key, tensor in tensors.items()})
 
     @property
     def is_rounded(self) -> bool:

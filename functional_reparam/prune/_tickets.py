@@ -7,9 +7,10 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor, nn
 
-from .._base.dicts import Originals, OriginalsT, Transforms, flatten, replaced
+from .._base.dicts import Originals, OriginalsT, Transforms, flatten, parts_of, replaced
 from .._base.errors import describe, listing
 from .._base.protocol import Tensors
+from .._base.torch_private import memory_of
 from .._weights.chain import Chain
 from .._weights.members import on_members
 from .._weights.plan import Plan, bind
@@ -207,7 +208,7 @@ def rewind(
         module: The program.
         originals: Its present tensors, which give the masks and the devices.
         transforms: Its transforms.
-        snapshot: Earlier originals, kept with `fr.clone`, or on the host with `fr.to`.
+        snapshot: Earlier originals, kept with `fr.clone`. `fr.to` is no copy where nothing moves.
 
     Examples:
         >>> layer, transforms = nn.Linear(4, 2), {"weight": fr.Mask()}
@@ -228,10 +229,27 @@ def rewind(
             f"{problem}, so there are no masks to carry over. Pass all of (params, buffers), with "
             "the transforms that made them."
         )
+    _require_own_memory(originals, now, then, keys)
     source = then | {key: now[key] for key in keys}
     copies = {key: source[key].detach().to(now[key].device, copy=True) for key in then}
     leaves = {key: renewed(copies[key], then[key], "rewind", key) for key in then}
     return replaced(snapshot, leaves)
+
+
+def _require_own_memory(
+    originals: Originals, now: Tensors, then: Tensors, masks: list[str]
+) -> None:
+    """Refuse a snapshot that training has changed along with the originals."""
+    shared = {
+        key for key in now if now[key].numel() and memory_of(now[key]) == memory_of(then[key])
+    }
+    first = set(parts_of(originals)[0]).difference(masks)
+    trained = [key for key in first & shared if now[key].requires_grad or first <= shared]
+    if trained:
+        raise ValueError(
+            f"The snapshot's {listing(sorted(trained))} is the very memory that has been trained, "
+            "so it has no earlier values. Take the snapshot with fr.clone."
+        )
 
 
 def _stored_masks(plan: Plan) -> list[str]:

@@ -18,6 +18,7 @@ from .._base.torch_private import (
     in_torch_func,
     is_jit_tracing,
     is_plain_autograd,
+    on_stacks,
 )
 
 # Below this many entries, a second buffer costs less than a Python autograd function does.
@@ -93,6 +94,8 @@ def _masked(x: Tensor, mask: Tensor) -> Tensor:
         return x * mask.to(x.dtype)
     if x.numel() >= _LARGE and is_plain_autograd(x, mask) and x.stride() == mask.stride():
         return _MaskInOneBuffer.apply(x, mask)  # type: ignore[no-any-return, no-untyped-call]
+    if x.numel() >= _LARGE // 4 and x.is_cpu and (stack := on_stacks(_masked, x, mask)) is not None:
+        return stack
     return x * _as_numbers(mask, x.dtype)
 
 

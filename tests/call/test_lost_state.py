@@ -212,11 +212,11 @@ def test_a_transforms_state_carries_no_graph():
     assert_close(copy.deepcopy(updates), {"weight_mean": module.weight / 2})
 
 
-def test_a_cut_graph_draws_a_warning():
+def test_a_cut_graph_is_refused():
     made = {"weight": 2 * torch.ones(2, requires_grad=True)}
     assert fr.to(made, torch.float32)["weight"] is made["weight"]
     for cut in (lambda: fr.to(made, torch.bfloat16), lambda: fr.apply(torch.neg, made)):
-        with pytest.warns(UserWarning, match=r"\['weight'\].*optree\.tree_map"):
+        with pytest.raises(RuntimeError, match=r"\['weight'\].*optree\.tree_map"):
             cut()
         with torch.no_grad():
             assert cut()["weight"].is_leaf

@@ -11,7 +11,7 @@ from functional_reparam.func._stand_ins.mode import REPLACEMENTS
 from tests.measure.operators import checks, samples
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LAYERS = """scaled_dot_product_attention embedding embedding_bag hardsigmoid glu huber_loss
+LAYERS = """scaled_dot_product_attention embedding embedding_bag hardsigmoid glu linear huber_loss
     soft_margin_loss hinge_embedding_loss multi_margin_loss multilabel_margin_loss ctc_loss
     layer_norm batch_norm instance_norm dropout dropout2d dropout3d"""
 OTHERS = """linalg.det linalg.slogdet logdet linalg.solve linalg.solve_ex linalg.tensorsolve

@@ -110,3 +110,45 @@ def test_the_draws_of_another_thread_are_not_taken_back(draw):
     vmap(f)(ROWS)
     thread.join()
     assert len(set(drawn)) == len(drawn) > 1
+
+
+@pytest.mark.filterwarnings("ignore:fr.func.vmap ran as a loop")
+@pytest.mark.parametrize("in_force", [0, 5])
+def test_members_that_set_one_seed_each_draw_from_its_start(in_force):
+    def run(seed):
+        torch.manual_seed(int(seed))
+        return F.dropout(torch.ones(64))
+
+    seeds = torch.tensor([0, 0, 1, 1])
+    expected = torch.stack(list(map(run, seeds)))
+    torch.manual_seed(in_force)
+    assert_close(vmap(run, randomness="different")(seeds), expected)
+
+
+def test_different_draws_are_torchs_and_keep_the_seed():
+    torch.manual_seed(3)
+    found = vmap(F.dropout, randomness="different")(ROWS), torch.rand(()), torch.initial_seed()
+    torch.manual_seed(3)
+    assert_close(found, (torch.vmap(F.dropout, randomness="different")(ROWS), torch.rand(()), 3))
+
+
+@pytest.mark.parametrize("remat", [(), "0"])
+@pytest.mark.parametrize(
+    "chain", [fr.Dropout(0.5), fr.Gaussian(), fr.LoRA(2, dropout=0.5)], ids=repr
+)
+def test_random_transforms_draw_from_the_members_generator(chain, remat):
+    model, transforms = nn.Sequential(nn.Linear(5, 5), nn.Dropout()), {"0.weight": chain}
+    params, buffers = fr.init(model, transforms)
+    params = fr.apply(torch.randn_like, params)
+
+    def loss(params, x):
+        return (
+            fr.reparametrize(model, (params, buffers), transforms, remat=remat)(x / 9).sin().sum()
+        )
+
+    expected = []
+    for seed, row in enumerate(ROWS):
+        torch.manual_seed(seed)
+        expected.append(torch.autograd.grad(loss(params, row), list(params.values())))
+    found = vmap(torch.func.grad(loss), (None, 0), randomness=seeded(*range(5)))(params, ROWS)
+    assert_close(list(found.values()), fr.stack(expected))

@@ -323,10 +323,17 @@ def test_bad_weights_and_directions(ask, words):
         ask(gradients)
 
 
-def test_a_batch_that_has_changed_since_is_refused():
+def test_the_batch_may_change_afterwards_but_no_input_of_a_layer():
     f, params, x = a_problem(lambda p, x: x @ p["w"])
-    gradients, _ = per_sample_grad(f)(params, x)
+    expected, (gradients, _) = by_loop(f, params, x)[0], per_sample_grad(f)(params, x)
     x.zero_()
+    assert_close(of_gradients(gradients), of_stacks(expected))
+
+    def with_input(w, x):
+        return ((hidden := x.cos()) @ w).sum(), hidden
+
+    gradients, (_, hidden) = per_sample_grad(with_input, has_aux=True)(params["w"], x)
+    hidden.zero_()
     with pytest.raises(RuntimeError, match="changed in place since"):
         gradients.norms()
 

@@ -252,3 +252,20 @@ def test_a_search_in_a_codebook_holds_no_differences():
     with torch.profiler.profile(profile_memory=True) as profile:
         vmap(lambda x: torch.cdist(x, codes).argmin(-1))(x)
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 4 * x.nbytes
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 3)])
+def test_a_stack_of_wide_masked_layers(shape):
+    layer, transforms = nn.Linear(128, 256).double(), {"weight": fr.Mask()}
+    weights, x = torch.randn(3, 256, 128).double() / 9, torch.randn(*shape, 128).double()
+    masks = torch.rand(weights.shape) < 0.5
+
+    def ours(weight, mask):
+        originals = {"weight": weight, "weight_mask": mask, "bias": layer.bias.detach()}
+        return fr.reparametrize(layer, originals, transforms)(x)
+
+    found = vmap(ours)(weights.requires_grad_(), masks)
+    expected = looped(lambda weight, mask: F.linear(x, weight * mask, layer.bias), weights, masks)
+    gradients = [torch.autograd.grad(each.sin().sum(), weights)[0] for each in (found, expected)]
+    assert_close((found, gradients[0]), (expected, gradients[1]))
+    assert gradients[0].is_contiguous()

@@ -32,7 +32,7 @@ class Gradients:
     """Each member's gradient, of which you can ask four statistics.
 
     They are in at least single precision: a sum that is rounded to half precision can move by far
-    more than one member's share of it. Ask before you change the parameters or the batch in place.
+    more than one member's share of it. Ask before you change the parameters in place.
     """
 
     def __init__(

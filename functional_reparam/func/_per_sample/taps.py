@@ -48,6 +48,7 @@ class TappedRun(BatchedRun):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
+        self._given = set(map(private.memory_of, self.tensors))
         self.cuts: list[Cut] = []
         self.inputs: list[tuple[Tensor, int]] = []
 
@@ -138,6 +139,8 @@ class TappedRun(BatchedRun):
     @private.hidden
     def _by_member(self, x: Tensor) -> Tensor:
         values = private.values_by_member(x)
+        if private.memory_of(values) in self._given:  # The user may fill it with the next batch.
+            values = values.clone()
         return values.reshape(-1, *x.shape).expand(self.size, *x.shape)
 
 

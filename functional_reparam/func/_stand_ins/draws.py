@@ -88,10 +88,27 @@ def _noise(drop: Callable[[Tensor], Tensor], like: Tensor) -> Tensor | None:
     return private.hidden(draw)(0) if set(private.vmap_randomness().values()) <= {"same"} else None
 
 
+def _noise_on_cpu(p: float, like: Tensor) -> Tensor | None:
+    """Do what `_noise` does for a plain dropout, straight from the members' generators."""
+    generators = current_style().generators
+    if not (generators and like.is_cpu and _members_take_turns() and generators.are_on_cpu()):
+        return None
+
+    @private.hidden
+    def draw(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        stack = torch.empty(len(generators.members), *shape, dtype=dtype, device="cpu")
+        for row, member in zip(stack.unbind(), generators.members, strict=True):
+            row.bernoulli_(1 - p, generator=member.generator)
+        return stack.div_(1 - p)
+
+    return private.as_batched(draw(like.shape, like.dtype), generators.level or 0)
+
+
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if not (training and 0 < p < 1 and input.numel() and must_order_draws()):
         return functional.dropout(input, p, training, inplace)
-    noise = _noise(functools.partial(functional.dropout, p=p), input)
+    noise = _noise_on_cpu(p, input)
+    noise = _noise(functools.partial(functional.dropout, p=p), input) if noise is None else noise
     if noise is None:
         blank = torch.empty((), dtype=input.dtype, device=input.device).expand(input.shape)
         noise = torch.bernoulli(blank, 1 - p) / (1 - p)

@@ -122,6 +122,12 @@ class MemberGenerators:
         return levels.pop(self.level or 0, None) is not None and set(levels.values()) <= {"same"}
 
     @private.hidden
+    def are_on_cpu(self) -> bool:
+        """Return whether a draw on the CPU can use each member's generator as it is."""
+        self._require_untouched()
+        return all(member.device == CPU for member in self.members)
+
+    @private.hidden
     def draw_for_each(self, device: torch.device, draw: Callable[[int], _Result]) -> list[_Result]:
         """Return `draw(number)` of each member, with its state in the global generator."""
         device, results = with_index(device), []

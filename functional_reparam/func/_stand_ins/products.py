@@ -1,14 +1,17 @@
-"""Products of fused experts, and distances, which have no forward mode in torch."""
+"""Fused experts and distances, which have no forward mode in torch, and stacks of linear layers."""
 
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._base import torch_private as private
 from .contract import StandIn
 from .style import current_style, is_transformed
+
+_LARGE = 2**13
 
 
 def by_expert(tokens: Tensor, experts: Tensor, ends: list[int]) -> Tensor:
@@ -63,7 +66,25 @@ def _cdist(
     return torch.where(is_zero[..., 0], 0, distances)
 
 
+def _linear_is_needed(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """Return whether the weight is a stack, and larger than the input.
+
+    Torch's rule gives it a transposed gradient, which slows every later pass over that.
+    """
+    if not (private.is_batched(weight) and weight.ndim == 2 and weight.numel() >= _LARGE):
+        return False
+    fits = input.shape[-1:] == weight.shape[1:] and 0 < input.numel() < weight.numel()
+    return fits and input.layout == torch.strided and not private.is_any_autocast_on()
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    columns = weight @ input.reshape(-1, input.shape[-1]).T
+    output = columns.T.contiguous().view(*input.shape[:-1], len(weight))
+    return output if bias is None else output + bias
+
+
 REPLACEMENTS: dict[Any, StandIn] = {
     private.GROUPED_MM: StandIn(_grouped_mm, is_checked=False),
+    functional.linear: StandIn(_linear, _linear_is_needed),
     torch.cdist: StandIn(_cdist, _cdist_is_needed),
 }

@@ -194,9 +194,9 @@ def lora_per_sample(device):
     )
 
 
-def ensemble(device):
-    models = [mlp(4, 64, 32)[0].to(device) for _ in range(32)]
-    model, x = models[0], torch.randn(32, 64, device=device)
+def ensemble(device, width=64):
+    models = [mlp(4, width, 32)[0].to(device) for _ in range(32)]
+    model, x = models[0], torch.randn(32, width, device=device)
     transforms = dict.fromkeys(fr.select(model, "*.weight"), fr.Mask())
     params, _ = torch.func.stack_module_state(models)
     masks = {f"{key}_mask": torch.rand_like(params[key]) < 0.5 for key in transforms}
@@ -212,6 +212,31 @@ def ensemble(device):
         training(lambda: batched((params, masks)), (params | masks).values()),
         training(lambda: torch.stack([member(x) for member in pruned]), stored),
         training(lambda: unmasked(params), params.values()),
+    )
+
+
+def seeded_sweep(device):
+    """Members with dropout, each with a generator of its own."""
+    models = [mlp(4, 64, 32)[0].to(device) for _ in range(32)]
+    for model in models:
+        model.activations = nn.ModuleList(
+            nn.Sequential(nn.Tanh(), nn.Dropout(0.1)) for _ in range(4)
+        )
+    x, params = torch.randn(32, 64, device=device), fr.stack(fr.init(m, {})[0] for m in models)
+    generators = [torch.Generator(device).manual_seed(seed) for seed in range(32)]
+    mapped = fr.func.vmap(lambda p: fr.reparametrize(models[0], p, {})(x), randomness=generators)
+    module = torch.get_device_module(device) if device.type != "cpu" else torch
+
+    def seeded(model, generator):
+        module.set_rng_state(generator.get_state())
+        output = model(x)
+        generator.set_state(module.get_rng_state())
+        return output
+
+    stored = [each for model in models for each in model.parameters()]
+    return (
+        training(lambda: mapped(params), params.values()),
+        training(lambda: torch.stack(list(map(seeded, models, generators))), stored),
     )
 
 
@@ -246,6 +271,11 @@ def rows():
         "compiled masked step, narrow": ("torch prune", p(compiled, narrow, *masked)),
         "compiled masked step, wide": ("torch prune", p(compiled, wide, *masked)),
         "32 masked models in one vmap": ("a loop over torch prune", ensemble),
+        "32 masked models of width 256 in one vmap": (
+            "a loop over torch prune",
+            p(ensemble, width=256),
+        ),
+        "32 models with dropout and their own generators": ("a seeded loop", seeded_sweep),
         "LoRA step, wide": ("peft", p(lora_step, p(mlp, 6, 1024, 128))),
         "LoRA step, distilgpt2": ("peft", p(lora_step, gpt2)),
         "LoRA, one token through Llama": ("peft", lora_token),

@@ -43,6 +43,7 @@ from .transforms import (
     Symmetric,
     TrainableTokens,
     Triangular,
+    Untied,
     VeRA,
     WeightNorm,
 )
@@ -78,6 +79,7 @@ __all__ = [
     "Traits",
     "Transform",
     "Triangular",
+    "Untied",
     "VeRA",
     "WeightNorm",
     "add_transforms",

@@ -184,7 +184,7 @@ class Reparametrized:
         message = f"The result of fr.reparametrize has no attribute {name!r}."
         if name[:1] != "_" and (hasattr(nn.Module, name) or name == "training"):
             message += " It is a function. Where a module is needed, use fr.as_module."
-        elif is_method:
+        if is_method and (name == "forward" or not hasattr(nn.Module, name)):
             message += f" To run the module's {name}, pass method={name!r} to fr.reparametrize."
         raise AttributeError(message)
 

@@ -59,7 +59,7 @@ class Traits:
         entry_fields: The fields that an entrywise link reads in the same way.
         mask: The field whose zeros are zeros of an entrywise link's result.
         uses_layout: The result depends on which dimension is the layer's output, so `fr.init`
-            warns where that is not known.
+            raises where that is not known.
         whole_stack: It takes a stack of weights, such as experts, as one tensor.
         shared: Fields of which the model has one tensor, under the field's own name.
         sources: The tensors from which a first link starts. `x` is a tuple of their derived
@@ -69,8 +69,8 @@ class Traits:
             peer, as `own["of <that tensor's name>"]`.
         ties: `on_input` also serves an embedding that is tied to the linear layer, so the weight
             of the pair is not built.
-        grid: It rounds with scales for each output, so `fr.init` warns if the name of a tied
-            weight makes an embedding's width the output.
+        grid: It rounds with scales for each output.
+        unties: As a first link on one name of a tie, it gives that name an original of its own.
 
     Examples:
         >>> class Halve(fr.Transform):
@@ -91,6 +91,7 @@ class Traits:
     borrows: str | None = None
     ties: bool = False
     grid: bool = False
+    unties: bool = False
 
 
 _NO_TRAITS = Traits()

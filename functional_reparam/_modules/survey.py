@@ -1,6 +1,6 @@
 """The tensors of a module tree: their names, their ties and where they sit."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -51,6 +51,10 @@ class Memoized:
 class Survey(Memoized):
     """One walk over a module tree.
 
+    Args:
+        module: The root.
+        apart: Names that count as tensors of their own, even if they are tied.
+
     Attributes:
         modules: Each module once, parents first.
         paths: Each module's first path, ending in a dot unless it is the root.
@@ -59,7 +63,7 @@ class Survey(Memoized):
         dotted: The names of those whose own name in their module has a dot.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, apart: Container[str] = ()) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be an nn.Module, not {describe(module)}.")
         self.modules: list[nn.Module] = []
@@ -72,6 +76,7 @@ class Survey(Memoized):
         self.by_path: dict[str, int] = {}
         self.by_id: dict[int, Slot] = {}
         self.known_tensors: list[Tensor] | None = None
+        self._apart = apart
         self._visit(module, "", ())
 
     def _visit(self, module: nn.Module, path: str, ancestors: tuple[int, ...]) -> None:
@@ -98,7 +103,10 @@ class Survey(Memoized):
 
     def _add(self, name: str, tensor: Tensor, site: Site) -> Slot:
         slot = self.by_id.get(id(tensor))
-        if slot is None:
+        if name in self._apart:
+            slot = self.slots[name] = Slot(name, tensor, site[1], {})
+            self.has_adopted = True
+        elif slot is None:
             slot = self.slots[name] = self.by_id[id(tensor)] = Slot(name, tensor, site[1], {})
         slot.sites[name] = site
         if "." in site[2]:

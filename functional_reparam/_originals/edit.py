@@ -15,7 +15,7 @@ from .._weights.chain import Chain
 from .._weights.plan import Plan, as_links, bind
 from .._weights.reach import reach
 from .changes import Changes
-from .starting import in_starting_order, start, warn_of_unclaimed_stacks
+from .starting import in_starting_order, refuse_unclaimed_stacks, start
 
 
 def add_transforms(
@@ -68,7 +68,7 @@ def add_transforms(
         result[given], names[given] = links[0] if len(links) == 1 else links, alias
     merged = Plan(module, result, tensors)
     changed = [chain for name, chain in merged.ordered.items() if merged.given[name] in names]
-    warn_of_unclaimed_stacks(changed)
+    refuse_unclaimed_stacks(merged, changed)
     now = dict(tensors)
     for chain in [*in_starting_order(merged), *merged.nested.values()]:
         if chain not in changed:

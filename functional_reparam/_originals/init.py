@@ -15,7 +15,7 @@ from .._call import refuse_parameter_hooks
 from .._modules.layers import statistics_of
 from .._weights.chain import Chain
 from .._weights.plan import Plan
-from .starting import in_starting_order, start, warn_of_unclaimed_stacks
+from .starting import in_starting_order, refuse_unclaimed_stacks, start
 
 
 def init(
@@ -57,7 +57,7 @@ def init(
         )
     _refuse_shared_memory(plan)
     refuse_parameter_hooks(plan.survey, {})
-    warn_of_unclaimed_stacks(plan.chains.values())
+    refuse_unclaimed_stacks(plan, plan.chains.values())
     tensors, roles = _started(plan, generator)
     Plan(module, transforms, tensors).check(tensors)
 
@@ -114,7 +114,7 @@ def _refuse_shared_memory(plan: Plan) -> None:
             moves = (
                 one.requires_grad or other.requires_grad or not plan.chains.keys().isdisjoint(pair)
             )
-            if moves and _overlap(one, other):
+            if moves and one is not other and _overlap(one, other):
                 raise ValueError(
                     f"{pair[0]!r} and {pair[1]!r} are two parameters on the same memory, but their "
                     "originals would move apart. To tie them, use one Parameter, and transpose it "

@@ -1,15 +1,12 @@
 """Giving new links their first values, for `init` and `add_transforms`."""
 
-import warnings
 from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from .._base.errors import listing
-from .._base.layout import OUT_IN
 from .._base.protocol import Tensors
-from .._modules.layers import layout_of
 from .._weights.chain import Chain
 from .._weights.inverse import invert
 from .._weights.plan import Plan
@@ -61,7 +58,6 @@ def start(
     derived: Tensors | None = None,
 ) -> tuple[Chain, Tensors]:
     """Invert a chain around the shared tensors that exist already."""
-    _warn_of_tied_grid(plan, chain, fresh_from)
     try:
         chain, stored, _ = invert(
             chain, weight, tensors, fresh_from, generator, plan.holders, derived
@@ -76,26 +72,8 @@ def start(
     return chain, stored
 
 
-def _warn_of_tied_grid(plan: Plan, chain: Chain, fresh_from: int) -> None:
-    """Warn where naming an embedding gives its tied head scales that all tokens share."""
-    links, slot = [link.transform for link in chain.links], plan.survey.slots.get(chain.name)
-    if slot is None or not chain.layout.lookup or any(link.layout for link in links):
-        return
-    grids = [link.transform for link in chain.links[fresh_from:] if link.traits.grid]
-    for name, (index, _, attribute) in slot.sites.items() if grids else ():
-        if layout_of(plan.survey.modules[index], attribute, len(chain.shape)) == OUT_IN:
-            warnings.warn(
-                f"{chain.name!r} is tied to {name!r}, but is named as an embedding, so {grids[0]} "
-                "shares each scale among many tokens, which can cost much quality. For scales of "
-                f"each token, name {name!r} or pass layout=fr.Layout(0, 1). To keep this grid, "
-                "pass layout=fr.Layout(1, 0, lookup=True).",
-                stacklevel=5,
-            )
-            return
-
-
-def warn_of_unclaimed_stacks(chains: Iterable[Chain]) -> None:
-    """Warn where a link would treat what looks like a stack of matrices as one matrix."""
+def refuse_unclaimed_stacks(plan: Plan, chains: Iterable[Chain]) -> None:
+    """Raise where a link would treat what looks like a stack of matrices as one matrix."""
     found = []
     for chain in chains:
         layout = chain.layout
@@ -104,12 +82,15 @@ def warn_of_unclaimed_stacks(chains: Iterable[Chain]) -> None:
         is_unclaimed = not layout.known or min(layout.out_dim, layout.in_dim) > 0
         if is_unclaimed and any(link.traits.uses_layout for link in chain.links):
             found.append(chain)
-    if found:
-        count = len(found[0].shape) - 2
-        warnings.warn(
-            f"No layout says what the leading dimension of {listing(c.name for c in found)} is, so "
-            f"{found[0]} treats the shape {found[0].shape} as one weight. For a stack of (out, in) "
-            f"matrices, such as experts, pass layout=fr.Layout({count}, {count + 1}, "
-            f"batch_dims={count}). For a kernel, pass layout=fr.Layout(0, 1).",
-            stacklevel=3,
-        )
+    if not found:
+        return
+    count = len(found[0].shape) - 2
+    # transformers' fused experts say which way round they are.
+    is_transposed = getattr(plan.survey.modules[plan.owners[found[0].name]], "is_transposed", False)
+    out_dim, in_dim = (count + 1, count) if is_transposed is True else (count, count + 1)
+    raise ValueError(
+        f"No layout says what the leading dimension of {listing(c.name for c in found)} is, and "
+        f"{found[0]} would treat the shape {found[0].shape} as one weight. For a stack of "
+        f"matrices, such as experts, pass layout=fr.Layout({out_dim}, {in_dim}, "
+        f"batch_dims={count}). For a kernel, pass layout=fr.Layout(0, 1)."
+    )

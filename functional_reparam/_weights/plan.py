@@ -10,7 +10,7 @@ from .._base.errors import describe, suggest
 from .._base.layout import ASSUMED, Layout
 from .._base.protocol import Peer, Tensors, Transform, traits_of
 from .._modules.layers import layout_of
-from .._modules.survey import Memoized, Survey
+from .._modules.survey import Memoized, Site, Survey
 from .._modules.unsupported import refuse_managed, refuse_unsupported
 from .chain import Chain, stated_layout
 from .checking import check_originals
@@ -36,7 +36,7 @@ class Plan(Memoized):
     """
 
     def __init__(self, module: nn.Module, transforms: Transforms, stored: Container[str] = ()):
-        self.survey = survey = Survey(module)
+        self.survey = survey = Survey(module, _untied_names(transforms))
         self.facts = {}
         refuse_unsupported(survey)
         if not isinstance(transforms, Mapping):
@@ -52,6 +52,7 @@ class Plan(Memoized):
         self.holders: dict[str, list[Chain]] = {}
         self.stacks: list[Stack] = []
         self.shapes: dict[str, tuple[int, ...] | None] = {}
+        _refuse_untying_a_layer(survey)
         others = [name for name in transforms if not self._claim(name)]
         self._add_chains(transforms, stored)
         self._add_nested(others, transforms, stored)
@@ -203,6 +204,24 @@ class Plan(Memoized):
     def check(self, tensors: Tensors, strict: bool = True) -> Tensors:
         """Raise unless the keys and shapes fit. Return the tensors, completed if not `strict`."""
         return check_originals(self.survey, self.ordered, self.shapes, tensors, strict)
+
+
+def _untied_names(transforms: Transforms) -> list[str]:
+    if not isinstance(transforms, Mapping):
+        return []
+    firsts = [(name, link) for name in transforms for link in as_links(transforms[name])[:1]]
+    return [name for name, link in firsts if isinstance(link, Transform) and traits_of(link).unties]
+
+
+def _refuse_untying_a_layer(survey: Survey) -> None:
+    owners: dict[Site, str] = {}
+    for name, slot in survey.aliases.items() if survey.has_adopted else ():
+        other = owners.setdefault(slot.sites[name], slot.name)
+        if other != slot.name:
+            raise ValueError(
+                f"{other!r} and {slot.name!r} are the tensor of one layer that is used twice, "
+                "which cannot be untied. Give the module a copy of that layer."
+            )
 
 
 def as_links(links: Any) -> tuple[Any, ...]:

@@ -84,9 +84,8 @@ class Pattern:
             low, high = map(int, columns.aminmax()) if is_plain else columns.aminmax()
             is_outside = (low < 0) | (high >= width)
             _refuse(is_outside, f"{self.keys[0]!r} must hold columns from 0 to {width - 1}.")
-            repeats = (
-                self.kept(Pattern._has_repeats) if is_eager_autograd() else self._has_repeats()
-            )
+            is_kept = is_eager_autograd() and self.columns.is_cpu
+            repeats = self.kept(Pattern._has_repeats) if is_kept else self._has_repeats()
             _refuse(repeats, f"{self.keys[0]!r} must name each column of a row once.")
 
     def _has_repeats(self) -> Tensor | bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._base import torch_private as private
-from .._base.draws import HOSTS
+from .._base.draws import CPU, HOSTS, is_same_state, state_of
 from ._blame import blame
 from ._run import Run, Stop
 
@@ -23,6 +23,7 @@ class BatchedRun(Run):
         carrier: Any tensor that is batched in the run's level.
         is_different: Whether `randomness` is "different".
         seed: Torch's initial seed. Members that set another must each draw from its start.
+        seeded: The state that this seed gives, which shows that they have set it again.
         marks_draws: Python must then not read a random value: to start again only when the members
             disagree on it would make the commoner outcome commoner still. Which values are random
             shows in a level of one member, in which nothing but the draws is batched.
@@ -33,6 +34,7 @@ class BatchedRun(Run):
 
     is_different = marks_draws = wants_marks = False
     seed: int | None = None
+    seeded: Tensor | None = None
     carrier: Tensor
 
     def after(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
@@ -49,7 +51,9 @@ class BatchedRun(Run):
 
     def before_draw(self) -> None:
         super().before_draw()
-        if self.seed is not None and torch.initial_seed() != self.seed:
+        if self.seed is None:
+            return
+        if torch.initial_seed() != self.seed or is_same_state(self.seeded, state_of(CPU)):
             self.restart(Stop(blame("draws after it has set a seed")))
 
     def before_read(self, levels: list[int]) -> None:

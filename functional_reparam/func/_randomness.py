@@ -1,6 +1,5 @@
 """Giving the groups of one mapped call the draws that `randomness=` asks for."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -72,11 +71,11 @@ class CallDraws:
         """Run the function of some members."""
         if not (self.word == "different" and isinstance(run, BatchedRun)):
             return function()
-        # The function may set the very seed that is in force, which shows only on a marked one.
-        # Marking it could take back another thread's draws.
         run.seed, start = torch.initial_seed(), run.draws.states[CPU]
-        if threading.active_count() > 1:
+        run.seeded = torch.Generator("cpu").manual_seed(run.seed).get_state()
+        if not is_same_state(start, run.seeded):
             return function()
+        # Setting the seed that was just set changes nothing, so it shows only on a marked one.
         try:
             run.seed, run.draws.states[CPU] = _flip_seed(), state_of(CPU)
             return function()

@@ -1,6 +1,7 @@
 """Ways in from, and out to, torch's own tools and peft."""
 
 from ._compressed.write import to_compressed_tensors
+from ._peft.diffusers import to_diffusers
 from ._peft.read import from_peft
 from ._peft.write import to_peft
 from ._torch.live import from_torch
@@ -12,6 +13,7 @@ __all__ = [
     "from_state_dict",
     "from_torch",
     "to_compressed_tensors",
+    "to_diffusers",
     "to_peft",
     "to_state_dict",
 ]

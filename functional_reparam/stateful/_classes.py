@@ -99,7 +99,7 @@ def _new_subclass(base: Any, recipe: Recipe) -> Any:
         body["parameters"] = _with_borrowed(base)
     if recipe.is_root:
         body |= METHODS | {"_watch_gradients": watch_gradients, REPLICATE: _refuse_data_parallel}
-    if recipe.is_root and hasattr(base, "save_pretrained"):
+    if hasattr(base, "save_pretrained"):
         body["save_pretrained"] = saving_originals(base.save_pretrained)
     if recipe.is_root:
         body["buffers"] = refusing_averages(base.buffers)

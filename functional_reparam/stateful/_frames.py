@@ -120,7 +120,6 @@ class Calls:
         waiting: The latest calls that read such a weight inside a checkpoint.
         enclosing: By thread, the backward pass and the call of the outermost node that recomputes.
         on_gradient: Told of the gradient of each weight that is derived.
-        has_warned: Whether `save_pretrained` has said what it writes.
     """
 
     def __init__(self, lazy: bool = False, generator: torch.Generator | None = None) -> None:
@@ -129,7 +128,6 @@ class Calls:
         self.waiting: deque[Call] = deque(maxlen=WAITING)
         self.enclosing: dict[int, tuple[int, Call]] = {}
         self.on_gradient: Callable[[str, Tensor], None] | None = None
-        self.has_warned = False
         self.token: list[Calls] = []  # Stands for this object in a pickle.
 
     def await_recomputation(self, call: Call) -> None:

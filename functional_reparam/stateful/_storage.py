@@ -26,6 +26,7 @@ from .._base.torch_private import (
 from .._modules.layers import statistics_of
 from .._modules.survey import Survey
 from .._weights.plan import Plan
+from ._markers import SUFFIX, require_originals
 
 LEDGER = "_reparam_ledger"
 _TAKEN: WeakValueDictionary[object, Tensor] = WeakValueDictionary()
@@ -145,7 +146,8 @@ def _added(survey: Survey, known: set[str]) -> Iterator[str]:
     for name, slot in survey.slots.items():
         index, _, attribute = slot.sites[name]
         is_cache = attribute in vars(survey.modules[index])[NON_PERSISTENT]
-        if not is_cache and known.isdisjoint(map(_unwrapped, slot.sites)):
+        names = {_unwrapped(alias).removesuffix(SUFFIX) for alias in slot.sites}
+        if not is_cache and known.isdisjoint(names):
             yield _unwrapped(name)
 
 
@@ -177,6 +179,8 @@ def load_originals(self: nn.Module, originals: Originals) -> None:
     """
     _reshard(self)
     tensors, places = flatten(originals), _places(self)
+    markers = {key + SUFFIX for key in places}
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in markers}
     for key, tensor in tensors.items():
         if key not in places:
             raise ValueError(f"{key!r} is not one of the module's originals.{suggest(key, places)}")
@@ -217,6 +221,8 @@ def _after_saving(root: nn.Module, state: dict[str, Any], prefix: str, metadata:
 def _before_loading(root: nn.Module, state: dict[str, Any], prefix: str, *rest: object) -> None:
     ledger = getattr(root, LEDGER)
     places = {key: place for key, place in _places(root).items() if prefix + key in state}
+    held = {key: holder[name] for key, (holder, name) in places.items()}
+    require_originals(root, held, state, prefix)
     _refuse_rounded_masks(places, state, prefix)
     _stop_borrowing(ledger, places)
     for repeat, key in ledger["repeats"].items():

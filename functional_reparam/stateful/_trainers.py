@@ -2,8 +2,10 @@
 
 import functools
 import inspect
-import warnings
+import json
+import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,11 @@ from torch import Tensor, nn
 from .._base.tensors import differs
 from .._base.torch_private import averaged_modules
 from .._modules.unsupported import PART
+from ._markers import chains_in
+
+# `from_pretrained` looks for the weights under this name and reports it. `Trainer` does not.
+_NO_WEIGHTS = {"transformers_weights": "these_are_originals__save_fr.materialize.safetensors"}
+_PUBLISH = "To publish the model, save the result of fr.materialize."
 
 
 def watch_gradients(self: nn.Module, callback: Callable[[str, Tensor], None] | None) -> None:
@@ -20,27 +27,47 @@ def watch_gradients(self: nn.Module, callback: Callable[[str, Tensor], None] | N
 
 
 def saving_originals(inherited: Any) -> Callable[..., Any]:
-    """Return transformers' `save_pretrained`, with keys that `Trainer` can resume from."""
+    """Return a `save_pretrained` whose folder `Trainer` resumes from, and nobody misreads."""
 
     @functools.wraps(inherited)
-    def save_pretrained(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        calls = getattr(self, PART).calls
-        parts = [vars(module)[PART] for module in self.modules() if PART in vars(module)]
-        if any(site.weight.chain.links for part in parts for site in part.sites.values()):
-            if not calls.has_warned:
-                calls.has_warned = True
-                warnings.warn(
-                    "save_pretrained writes the originals, from which Trainer can resume. But "
-                    "from_pretrained would read them as the model without its transforms. To "
-                    "publish the model, save the result of fr.materialize.",
-                    stacklevel=2,
-                )
-            # It would give some models' keys their old names back, which Trainer does not undo.
-            if "save_original_format" in inspect.signature(inherited).parameters:
-                kwargs.setdefault("save_original_format", False)
-        return inherited(self, *args, **kwargs)
+    def save_pretrained(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not chains_in(self):
+            return inherited(self, *args, **kwargs)
+        if not _is_of_transformers(self):
+            _require_saved_by_transformers(self)
+            return inherited(self, *args, **kwargs)
+        call = inspect.signature(inherited).bind(self, *args, **kwargs).arguments
+        if call.get("push_to_hub"):
+            raise ValueError(f"This would upload the originals, and not the weights. {_PUBLISH}")
+        # It would give some models' keys their old names back, which Trainer does not undo.
+        if "save_original_format" in inspect.signature(inherited).parameters:
+            kwargs.setdefault("save_original_format", False)
+        result = inherited(self, *args, **kwargs)
+        config = Path(args[0] if args else kwargs["save_directory"]) / "config.json"
+        if call.get("is_main_process", True) and config.is_file():
+            marked = json.loads(config.read_bytes()) | _NO_WEIGHTS
+            config.write_bytes(json.dumps(marked, indent=2, sort_keys=True).encode())
+        return result
 
     return save_pretrained
+
+
+def _is_of_transformers(module: nn.Module) -> bool:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(module, transformers.PreTrainedModel)
+
+
+def _require_saved_by_transformers(module: nn.Module) -> None:
+    """Let a wrapper save the models that it holds, and refuse a folder that cannot be marked."""
+    inner = [each for each in module.modules() if _is_of_transformers(each)]
+    marked = {chain.name for each in inner for chain in chains_in(each)}
+    is_mixin = any(cls.__name__.endswith("ModelHubMixin") for cls in type(module).__mro__)
+    if is_mixin or any(chain.name not in marked for chain in chains_in(module)):
+        raise ValueError(
+            f"{type(module).__name__}.from_pretrained would read the originals as the model "
+            f"without its transforms, so nothing was saved. {_PUBLISH} To resume training, save "
+            "net.state_dict()."
+        )
 
 
 def refusing_averages(inherited: Any) -> Callable[..., Iterator[Tensor]]:

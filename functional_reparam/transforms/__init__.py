@@ -1,7 +1,7 @@
 """The built-in transforms, one family a file. The package's top level exports them."""
 
 from ._definite import PositiveDefinite, PositiveSemidefinite
-from ._from import From
+from ._from import From, Untied
 from ._gaussian import Gaussian
 from ._ia3 import IA3
 from ._invertible import DeterminantOne, Invertible
@@ -41,6 +41,7 @@ __all__ = [
     "Symmetric",
     "TrainableTokens",
     "Triangular",
+    "Untied",
     "VeRA",
     "WeightNorm",
 ]

@@ -62,3 +62,22 @@ class From(Transform):
     def __repr__(self) -> str:
         fn = "" if self.fn is None else f", {getattr(self.fn, '__name__', type(self.fn).__name__)}"
         return f"From({self.source!r}{fn})"
+
+
+@dataclass(frozen=True)
+class Untied(Transform):
+    """`W = X`: a first link that gives one name of a tied tensor an original of its own.
+
+    It starts as a copy of the tie, and later links on that name act on it alone.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Embedding(4, 2), nn.Linear(2, 4, bias=False))
+        >>> model[1].weight = model[0].weight
+        >>> list(fr.init(model, {"1.weight": fr.Untied()})[0])
+        ['0.weight', '1.weight']
+    """
+
+    traits = Traits(deterministic=True, entrywise=True, unties=True)
+
+    def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
+        return x

@@ -79,7 +79,7 @@ ONE = torch.ones(2)
     [
         ({"a": [ONE], "rate": 0.1, "b": ONE}, r"only 1 has .*tree\['b'\]"),
         ({"a": [ONE, ONE], "rate": 0.1}, r"only 1 has .*tree\['a'\]\[1\]"),
-        ({"a": (ONE,), "rate": 0.1}, r"tree\['a'\] is a list in tree 0, but a tuple in tree 1"),
+        ({"a": (ONE,), "rate": 0.1}, r"tree\['a'\] is .* list in tree 0, but .* tuple in tree 1"),
         ({"a": [ONE[:1]], "rate": 0.1}, r"tree\['a'\]\[0\] is .*\(2,\).*\(1,\)"),
         ({"a": [ONE.double()], "rate": 0.1}, "float32.*float64"),
         ({"a": [ONE], "rate": 0.2}, r"tree\['rate'\] is 0.1 .* make it a tensor"),

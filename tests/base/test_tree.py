@@ -101,10 +101,14 @@ class State:
     weights: dict
 
 
-@pytest.mark.parametrize(
-    "opaque", [nn.Linear(1, 1), collections.UserDict(w=torch.ones(1)), State({"w": torch.ones(1)})]
-)
-def test_tensors_that_a_map_would_skip_are_refused(opaque):
+def test_a_map_reaches_into_dataclasses_and_mappings():
+    weights = {"w": torch.ones(1)}
+    state, mapping = fr.to([State(weights), collections.UserDict(weights)], "meta")
+    assert state.weights["w"].is_meta and mapping["w"].is_meta and not weights["w"].is_meta
+
+
+def test_tensors_that_a_map_would_skip_are_refused():
+    opaque = nn.Linear(1, 1)
     with pytest.raises(TypeError, match=r"cannot reach the tensors in tree\['model'\]"):
         fr.to({"model": opaque}, "meta")
 

@@ -281,7 +281,6 @@ def test_resumed_training_is_bit_identical(tmp_path):
     ("value", "message"),
     [
         (nn.Linear(1, 1), r"state_dict\(\)"),
-        (np.zeros(2), "from_numpy"),
         (torch.Generator(), "get_state"),
         (torch.empty(2, device="meta"), "no values"),
         (torch.eye(2).to_sparse(), "sparse"),

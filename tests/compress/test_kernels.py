@@ -167,13 +167,13 @@ def test_indices_outside_the_matrix_are_refused_on_every_path(key, place, value)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 40, 200])
-def test_values_in_one_place_add_up_on_every_path(rows):
-    layer, (_, stored), _ = three = packed(nn.Linear(3, 2, bias=False), Sparse())
+def test_two_values_in_one_place_are_refused_on_every_path(rows):
+    _, (_, stored), _ = three = packed(nn.Linear(3, 2, bias=False), Sparse())
     stored["weight_columns"][:3] = torch.tensor([2, 0, 2])
-    a, b, c = layer.weight[0]
-    weight, x = torch.stack([torch.stack([b, 0 * a, a + c]), layer.weight[1]]), torch.randn(rows, 3)
-    assert_close(fr.derive(*three)["weight"], weight)
-    assert_close(fr.reparametrize(*three)(x), x @ weight.T)
+    with pytest.raises(ValueError, match="each column of a row once"):
+        fr.derive(*three)
+    with pytest.raises(ValueError, match="each column of a row once"):
+        fr.reparametrize(*three)(torch.randn(rows, 3))
 
 
 def test_a_sparse_call_leaves_the_warning_filters_alone(monkeypatch):

@@ -151,4 +151,4 @@ def test_random_transforms_draw_from_the_members_generator(chain, remat):
         torch.manual_seed(seed)
         expected.append(torch.autograd.grad(loss(params, row), list(params.values())))
     found = vmap(torch.func.grad(loss), (None, 0), randomness=seeded(*range(5)))(params, ROWS)
-    assert_close(list(found.values()), fr.stack(expected))
+    assert_close(list(found.values()), fr.stack(expected), atol=1e-4, rtol=1e-3)

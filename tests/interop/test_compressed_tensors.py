@@ -116,14 +116,14 @@ def test_what_would_not_load_leaves_the_folder_as_it_was(tmp_path):
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
-def test_a_headless_class_that_would_load_wrongly_draws_a_warning(tmp_path):
+def test_a_headless_class_that_would_load_wrongly_is_refused(tmp_path):
     class Forgetful(hf.LlamaModel):
         def tie_weights(self, **options):
             self.norm.weight.data.zero_()
 
     model = make("llama")
     model.model.__class__ = Forgetful
-    with pytest.warns(UserWarning, match="only as LlamaForCausalLM.*'norm.weight'"):
+    with pytest.raises(ValueError, match=r"without its head.*'norm\.weight'"):
         exported(model, ONE, tmp_path)
 
 
@@ -145,11 +145,11 @@ def test_asking_to_dequantize_two_grids_fails_aloud(other, tmp_path):
         hf.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config)(IDS)
 
 
-def test_without_the_package_the_folder_is_written_with_a_warning(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="Nothing has checked"):
-        patch.setitem(sys.modules, "compressed_tensors", None)
-        ours = exported(make("llama"), ONE, tmp_path)
-    assert_close(type(ours).from_pretrained(tmp_path)(IDS).logits, ours(IDS).logits)
+def test_without_the_package_nothing_is_written(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "compressed_tensors", None)
+    with pytest.raises(ValueError, match="compressed-tensors package"):
+        exported(make("llama"), ONE, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.filterwarnings("ignore")

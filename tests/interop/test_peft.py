@@ -174,12 +174,13 @@ def test_a_task_brings_its_untrained_head(tmp_path):
     check_export(model, transforms, trained(model, transforms), tmp_path, task_type="SEQ_CLS")
 
 
-def test_a_skeleton_exports_params_and_statistics(tmp_path):
+def test_params_and_statistics_are_exported_but_not_beside_a_skeleton(tmp_path):
     model, transforms = zoo(), {"line.weight": fr.LoRA(2)}
     originals = trained(model, transforms, also=["head.weight"])
     originals[1]["norm.running_mean"] += 1
-    with pytest.warns(UserWarning, match="skeleton"):
+    with pytest.raises(ValueError, match="skeleton"):
         to_peft(fr.skeleton(model), originals, transforms, tmp_path)
+    to_peft(model, originals, transforms, tmp_path)
     expected = logits(fr.reparametrize(model, originals, transforms))
     same(logits(loaded_by_peft(model, tmp_path)), expected)
     assert not any("plane" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
@@ -252,11 +253,10 @@ def test_gradients_match(make, dora, tmp_path):
 @pytest.mark.parametrize(
     "options", [{"target_modules": ["wte"]}, {"target_modules": ["lm_head"], "use_dora": True}]
 )
-def test_a_tied_target_is_refused_and_works_once_untied(options, tmp_path):
+def test_a_tied_target_is_read_and_is_written_once_untied(options, tmp_path):
     model = gpt2()
     theirs = saved_by_peft(model, tmp_path / "theirs", **options)
-    with pytest.raises(ValueError, match=r"is tied to .* untie it"):
-        from_peft(model, tmp_path / "theirs")
+    same(logits(fr.reparametrize(model, *from_peft(model, tmp_path / "theirs"))), logits(theirs))
     transforms = {"lm_head.weight": fr.LoRA(2)}
     with pytest.raises(ValueError, match=r"is tied to .* untie it"):
         to_peft(model, trained(model, transforms), transforms, tmp_path / "ours")
@@ -266,14 +266,8 @@ def test_a_tied_target_is_refused_and_works_once_untied(options, tmp_path):
     check_export(model, transforms, trained(model, transforms), tmp_path / "ours")
 
 
-def test_a_tied_module_saved_whole(tmp_path):
+def test_a_trained_tie_is_not_written(tmp_path):
     model = gpt2()
-    saved_by_peft(model, tmp_path, modules_to_save=["lm_head"])
-    with pytest.raises(ValueError, match="untie it"):
-        from_peft(model, tmp_path)
-    saved_by_peft(model, tmp_path, modules_to_save=["lm_head", "wte"])
-    with pytest.raises(ValueError, match="untie it"):
-        from_peft(model, tmp_path)
     transforms = {"transformer.h.0.mlp.c_fc.weight": fr.LoRA(2)}
     with pytest.raises(ValueError, match="untie it"):
         to_peft(model, trained(model, transforms, ["transformer.wte.weight"]), transforms, tmp_path)

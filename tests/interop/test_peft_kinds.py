@@ -138,7 +138,7 @@ def test_a_tie_that_peft_was_asked_to_keep_and_did_not_is_refused(targets, whole
     model = gpt2()
     theirs = saved(model, lora(*targets, modules_to_save=whole, ensure_weight_tying=True), tmp_path)
     assert type(theirs.base_model.model.lm_head) is nn.Linear
-    with pytest.raises(ValueError, match=r"is tied to.*embed_tokens or lm_head"):
+    with pytest.raises(ValueError, match=r"is tied to.*untie it"):
         from_peft(model, tmp_path)
 
 

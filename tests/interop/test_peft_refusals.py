@@ -77,16 +77,16 @@ def test_unknown_fields_change_nothing(model, folder):
         assert torch.equal(output(model, folder), expected)
 
 
-def test_dropout_that_a_layer_cannot_apply_loads_with_a_warning(tmp_path):
+def test_dropout_that_a_layer_cannot_apply_is_kept_and_raises_in_training(tmp_path):
     class Own(torch.nn.Linear):
         def forward(self, x):
             return super().forward(x.float())
 
     model = torch.nn.Sequential(Own(5, 2))
     theirs = saved_by_peft(model, tmp_path, target_modules=["0"], lora_dropout=0.3)
-    with pytest.warns(UserWarning, match="dropout of 0.3|forward of its own") as caught:
-        assert_close(output(model, tmp_path), logits(theirs))
-    assert [each.filename for each in caught] == [__file__] * 2
+    with pytest.raises(RuntimeError, match="dropout to 0"):
+        output(model, tmp_path)
+    assert_close(output(model.eval(), tmp_path), logits(theirs))
 
 
 def test_every_option_of_peft_has_been_judged():
@@ -242,18 +242,6 @@ def test_attention_that_peft_would_transpose(model, tmp_path):
         to_peft(model, trained(model, transforms), transforms, tmp_path)
 
 
-def test_a_layer_with_its_own_forward_gives_a_warning(tmp_path):
-    class Doubled(nn.Linear):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    model, transforms = nn.Sequential(Doubled(2, 2)), {"0.weight": LORA}
-    with pytest.warns(UserWarning, match="Doubled has a forward of its own"):
-        to_peft(model, fr.init(model, transforms), transforms, tmp_path)
-    with pytest.warns(UserWarning, match="Doubled has a forward of its own"):
-        from_peft(model, tmp_path)
-
-
 @pytest.mark.parametrize(
     ("transforms", "also", "message"),
     [
@@ -369,12 +357,24 @@ def test_neither_peft_nor_transformers_is_imported(folder):
     subprocess.run([sys.executable, "-c", script, str(folder)], check=True, cwd=root)
 
 
-def test_a_parent_that_reads_the_weight_draws_a_warning_both_ways(tmp_path):
-    model = nn.TransformerEncoderLayer(4, 2, 8).requires_grad_(False)
+def test_a_parent_that_reads_the_weight_on_its_fast_path_is_refused(tmp_path):
+    model = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).requires_grad_(False)
     transforms = {"linear1.weight": LORA}
-    with pytest.warns(UserWarning, match="reads the weight of its 'linear1'"):
-        to_peft(model, fr.init(model, transforms), transforms, tmp_path)
-    with pytest.warns(UserWarning, match="reads the weight of its 'linear1'"):
+    with pytest.raises(ValueError, match=r"reads the weight of 'linear1'.*Leave those"):
+        to_peft(
+            model, fr.init(model, transforms), transforms, tmp_path, example=torch.ones(1, 2, 4)
+        )
+
+
+@pytest.mark.parametrize(
+    "field", [{"init_lora_weights": "pissa_niter_4"}, {"use_future": True}, {"future_config": [1]}]
+)
+def test_options_that_may_mean_another_model_are_refused(field, tmp_path):
+    model, transforms = nn.Sequential(nn.Linear(2, 2)).requires_grad_(False), {"0.weight": LORA}
+    to_peft(model, fr.init(model, transforms), transforms, tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | field))
+    with pytest.raises(ValueError, match=next(iter(field))):
         from_peft(model, tmp_path)
 
 

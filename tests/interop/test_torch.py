@@ -318,8 +318,8 @@ def test_an_alias_with_no_key_at_all():
     assert_runs_like(live, torch.arange(5), tied(), *from_state_dict(tied(), state))
     live = tied_and_pruned()
     state = {key: value for key, value in live.state_dict().items() if key[0] == "1"}
-    with pytest.warns(UserWarning, match="nothing for the tied '0.weight'"):
-        assert_runs_like(live, torch.arange(5), tied(), *from_state_dict(tied(), state))
+    with pytest.raises(ValueError, match=r"nothing for the tied '0\.weight'"):
+        from_state_dict(tied(), state)
     result = from_state_dict(tied(), state, transforms={"1.weight": M()})
     assert_runs_like(live, torch.arange(5), tied(), *result)
 
@@ -570,9 +570,9 @@ def test_an_unsafe_parametrization_that_changes_the_shape():
     assert_runs_like(live, torch.randn(3), *from_torch(live))
 
 
-def test_a_builtin_in_place_of_the_users_parametrization_is_not_taken_silently():
+def test_a_builtin_in_place_of_the_users_parametrization_is_refused():
     state = register(nn.Linear(3, 3), Symmetric()).state_dict()
-    with pytest.warns(UserWarning, match="only if its formula"):
+    with pytest.raises(ValueError, match="another formula"):
         from_state_dict(nn.Linear(3, 3), state, transforms={"weight": fr.Symmetric()})
 
 
@@ -582,3 +582,14 @@ def test_a_prefix_beside_a_trainers_state_dict():
     for prefix, wanted in {None: student, "state_dict": student, "ema": average}.items():
         (params, _), _ = fr.interop.from_state_dict(student, checkpoint, prefix=prefix)
         assert torch.equal(params["weight"], wanted.weight)
+
+
+@pytest.mark.parametrize(
+    "first", [nn.utils.parametrizations.weight_norm, nn.utils.parametrizations.spectral_norm]
+)
+def test_a_parametrization_without_tensors_is_not_dropped(first):
+    live = first(nn.Linear(4, 4)).eval()
+    nn.utils.parametrize.register_parametrization(live, "weight", nn.Softplus())
+    for saved in (live.state_dict(), {"model": live.state_dict()}):
+        with pytest.raises(ValueError, match=r"parametrizations\.weight\.1"):
+            fr.interop.from_state_dict(nn.Linear(4, 4), saved)

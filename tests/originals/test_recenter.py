@@ -118,7 +118,7 @@ def test_refusals_change_nothing():
     with pytest.raises(ValueError, match="'bias' has no base to move"):
         call(names=["weight", "bias"], inplace=True)
     for weight in (layer.weight, params["weight"] * 2):
-        with pytest.raises(ValueError, match="the module's own tensor or not a leaf"):
+        with torch.no_grad(), pytest.raises(ValueError, match="own tensor or not a leaf"):
             call({"weight": weight}, inplace=True)
     with pytest.raises(RuntimeError, match="recenter"):
         torch.func.grad(lambda w: call({"weight": w}, inplace=False))(params["weight"])

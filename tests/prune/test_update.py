@@ -1,9 +1,9 @@
 """`Pruner.update` against a loop of plain tensors, against `Pruner.step`, and under `vmap`."""
 
-import dataclasses
 import math
 import pickle
 
+import optree
 import pytest
 import torch
 import torchopt
@@ -43,6 +43,7 @@ def fitted(pruner, model, originals, transforms, optimizer):
             return loss(fr.reparametrize(model, (params, buffers), transforms), x)
 
         def scores(_, before=before, x=x):
+            before = optree.tree_map(torch.detach, before)
             return prune.gradient_scores(model, before, transforms, [x], loss, progress=False)
 
         steps, state = optimizer.update(grad(objective)(params), state, inplace=False)
@@ -167,11 +168,6 @@ def test_a_frozen_weight_has_no_state():
     assert torch.equal(state[1] == 0, after["a.weight_mask"] & ~buffers["a.weight_mask"])
 
 
-@dataclasses.dataclass
-class Moments:
-    first: dict
-
-
 def test_refusals():
     pruner, originals, state, scores = started()
     options = {"grow_scores": lambda _: scores}
@@ -190,8 +186,9 @@ def test_refusals():
         pruner.update(originals[::-1], 2, state, **options)
     with pytest.raises(ValueError, match="reset_optimizer"):
         pruner.update(originals, 2, torch.optim.SGD(originals[0].values()), **options)
-    for closed in (Moments(state), {"a.weight": Moments(state)}):
-        with pytest.raises(TypeError, match="Moments, whose tensors cannot be reached"):
+    hidden = nn.Linear(1, 1)
+    for closed in (hidden, {"a.weight": hidden}):
+        with pytest.raises(TypeError, match="Linear, whose tensors cannot be reached"):
             pruner.update(originals, 2, closed, **options)
     with pytest.raises(ValueError, match="over must be"):
         prune.Pruner(square(), {}, 0.5, end=1, over="all")

@@ -39,13 +39,16 @@ class Net(nn.Module):
 class Case:
     """A module under an adapter, by the factored path or with each weight built."""
 
+    discard = ()
+
     def __init__(self, module, adapter=LORA, names=("first.weight", "second.weight")):
         self.module, self.transforms = module, dict.fromkeys(names, adapter)
         params, self.buffers = fr.init(module, self.transforms, requires_grad=False)
         self.params = {k: v + torch.randn_like(v) / 2 for k, v in params.items()}
 
     def factored(self, params, x):
-        return fr.reparametrize(self.module, (params, self.buffers), self.transforms)(x)
+        originals = params, self.buffers
+        return fr.reparametrize(self.module, originals, self.transforms, discard=self.discard)(x)
 
     def built(self, params, x):
         """The oracle: a plain copy of the module that holds the derived weights for good."""
@@ -68,6 +71,10 @@ class Case:
     def check(self, x, path=None, **tolerance):
         tolerance = tolerance or {"atol": 1e-4, "rtol": 1e-4}
         assert_close(self.step(path or self.factored, x), self.step(self.built, x), **tolerance)
+
+
+class WritingCase(Case):
+    discard = ("*.weight", "*.bias")
 
 
 class Operators(TorchDispatchMode):
@@ -187,7 +194,7 @@ def test_a_hook_that_replaces_a_tensor(layer, attribute):
 
     net = Net()
     net.get_submodule(layer).register_forward_pre_hook(replace)
-    Case(net).check(torch.randn(4, 7))
+    WritingCase(net).check(torch.randn(4, 7))
 
 
 def test_a_hook_that_makes_the_bias_a_plain_attribute():
@@ -210,7 +217,7 @@ def clamp_data(self, x):
 
 @pytest.mark.parametrize("body", [clamp_in_place, clamp_data])
 def test_code_that_writes_the_weight(body):
-    case, x = Case(Net(body)), torch.randn(4, 7)
+    case, x = WritingCase(Net(body)), torch.randn(4, 7)
     assert_close(case.factored(case.params, x), case.built(case.params, x))
 
 
@@ -230,7 +237,7 @@ def test_a_hook_that_writes_the_weight():
 
     net = Net()
     net.first.register_forward_pre_hook(clamp)
-    case, x = Case(net), torch.randn(4, 7)
+    case, x = WritingCase(net), torch.randn(4, 7)
     assert_close(case.factored(case.params, x), case.built(case.params, x))
 
 

@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import tempfile
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,12 +39,10 @@ def staged(folder: Path) -> Iterator[Path]:
 def require_loadable(folder: Path, model: Any, grids: list[Packed], names: list[str]) -> None:
     """Raise unless transformers loads the folder with these tensors of `model`."""
     if importlib.util.find_spec("compressed_tensors") is None:
-        warnings.warn(
-            "Nothing has checked that transformers loads this folder rightly, since the "
-            "compressed-tensors package is not installed. Install it, and write the folder again.",
-            stacklevel=3,
+        raise ValueError(
+            "Nothing was written, since it takes the compressed-tensors package to check that "
+            "transformers loads the folder rightly. Install it."
         )
-        return
     ways_out = ["Give all weights one and the same Quantize."] if len(grids) > 1 else []
     if any(32 % grid.bits for grid in grids):
         ways_out.append("3, 5, 6 and 7 bits need compressed-tensors 0.18 or later.")
@@ -61,10 +58,9 @@ def require_loadable(folder: Path, model: Any, grids: list[Packed], names: list[
     if wrong:
         raise ValueError(" ".join([f"{refusal} with our values in {listing(wrong)}.", *ways_out]))
     if wrong := _wrong_without_head(folder, model):
-        warnings.warn(
-            f"Load this folder only as {type(model).__name__}. As a "
-            f"{type(model.base_model).__name__}, transformers gives {listing(wrong)} other values.",
-            stacklevel=3,
+        raise ValueError(
+            f"Nothing was written, since without its head, as a {type(model.base_model).__name__}, "
+            f"transformers would load other values into {listing(wrong)}. " + " ".join(ways_out)
         )
 
 

@@ -225,12 +225,19 @@ def parse_config(options: Any, file: str) -> tuple[Config, list[str]]:
 
     notes = []
     if "niter" in config.start:
-        notes.append(
-            f"{file} has init_lora_weights={config.start!r}, whose base comes from a random "
-            "approximation that differs at each load in peft too. The exact one is used."
+        raise ValueError(
+            f"{file} has init_lora_weights={config.start!r}, so the adapter belongs to a base from "
+            "a random approximation, which the files do not hold. Save it as plain LoRA, with "
+            "save_pretrained's path_initial_model_for_weight_conversion=."
         )
     known = {*followed, *_WITHOUT_EFFECT.split()}
     if unknown := sorted(name for name, value in options.items() if value and name not in known):
+        # This is how peft names the switches of its variants.
+        if variants := [n for n in unknown if n.startswith("use_") or n.endswith("_config")]:
+            raise ValueError(
+                f"{file} has {variants}, which this library does not know and which may change the "
+                f"result. If they do not, delete them. {MERGE_IN_PEFT}"
+            )
         notes.append(f"{file} has the unknown fields {unknown}, which are ignored.")
     return config, notes
 

@@ -57,16 +57,13 @@ def read_tensors(file: Path) -> Tensors:
     """
     from safetensors.torch import load_file
 
+    is_pickle = file.suffix == ".bin"
     try:
-        tensors = (
-            load_file(file) if file.name == WEIGHTS else torch.load(file, "cpu", weights_only=True)
-        )
+        tensors = torch.load(file, "cpu", weights_only=True) if is_pickle else load_file(file)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, LookupError) as error:
         with file.open("rb") as stream:
             is_pointer = stream.read(23) == b"version https://git-lfs"
-        damage = (
-            f"damaged: {error}" if file.name == WEIGHTS else "damaged, or holds more than tensors"
-        )
+        damage = "damaged, or holds more than tensors" if is_pickle else f"damaged: {error}"
         cause = "a Git LFS pointer; run git lfs pull" if is_pointer else damage
         raise ValueError(f"{file} is {cause}.") from None
     if not isinstance(tensors, dict) or not all(
@@ -96,6 +93,20 @@ def write(folder: Path, options: dict[str, Any], tensors: Tensors) -> None:
             with (stage / file).open("rb+") as stream:
                 os.fsync(stream.fileno())
         _swap_in(stage, folder)
+
+
+def write_alone(file: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    """Write one file in full beside the old one, then rename it."""
+    from safetensors.torch import save
+
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=file.parent) as name:
+        staged = Path(name) / file.name
+        with staged.open("wb") as stream:
+            stream.write(save(tensors, metadata))
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(staged, file)
 
 
 def _swap_in(stage: Path, folder: Path) -> None:

@@ -1,9 +1,5 @@
 """The layers on which peft's LoRA and ours agree, and how peft stores their tensors."""
 
-import contextlib
-import functools
-import inspect
-import re
 from collections.abc import Collection, Sequence
 
 from torch import nn
@@ -11,6 +7,7 @@ from torch import nn
 from ..._base.errors import listing
 from ..._modules.layers import is_conv1d
 from ..._modules.survey import Slot, Survey
+from .probing import own_forward_problem
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -69,8 +66,8 @@ def wrapped_name(name: str, stems: Collection[str]) -> str:
 
 def check_target(
     survey: Survey, layers: dict[str, nn.Module], path: str, keeps_tie: bool = False
-) -> list[str]:
-    """Raise unless peft's adapter on this layer is a change of its weight. Return warnings."""
+) -> None:
+    """Raise unless peft's adapter on this layer is a change of its weight."""
     layer, parent = layers[path], layers[path.rpartition(".")[0]]
     stock = stock_class(layer)
     problem = ""
@@ -86,6 +83,8 @@ def check_target(
         problem = "peft does not adapt attention with its own kdim or vdim."
     elif isinstance(parent, nn.MultiheadAttention):
         problem = "an adapter on out_proj alone has no effect in peft. Target its attention."
+    else:
+        problem = own_forward_problem(layer, stock)
     if problem:
         raise ValueError(
             f"The adapter of the {type(layer).__name__} {path!r} cannot move between peft and "
@@ -93,35 +92,6 @@ def check_target(
         )
     for name in () if keeps_tie else adapted_weights(path, layer):
         refuse_tied(survey.find(name, "The adapter"), name)
-    # peft multiplies its update by an embedding's embed_scale, as the layer does its weight.
-    is_scaled = hasattr(layer, "embed_scale")
-    if type(layer).forward is not getattr(stock, "forward", None) and not is_scaled:
-        return [
-            f"{type(layer).__name__} has a forward of its own. peft adds to its output and we add "
-            "to its weight, which agree only if that forward does what its base class's does."
-        ]
-    child = path.rpartition(".")[2]
-    if reads_weight(type(parent), child):  # type: ignore[arg-type]
-        return [
-            f"{type(parent).__name__} reads the weight of its {child!r} directly. Wherever it "
-            "does, we apply the adapter, and peft applies it only once it is merged."
-        ]
-    return []
-
-
-@functools.lru_cache(maxsize=256)
-def reads_weight(parent: type, child: str) -> bool:
-    """Return whether the source of a method, other than a constructor, uses a child's weight
-    values.
-    """
-    use = rf"(?<!isinstance\()self\.{re.escape(child)}\.weight\b(?!\.(dtype|device|shape|size))"
-    for cls in parent.__mro__:
-        for name, method in vars(cls).items():
-            if inspect.isfunction(method) and not re.search("init|reset|tie", name):
-                with contextlib.suppress(OSError):
-                    if re.search(use, inspect.getsource(method)):
-                        return True
-    return False
 
 
 def is_transposed(targets: Sequence[nn.Module], fan_in_fan_out: bool = False) -> bool:
@@ -143,7 +113,7 @@ def refuse_tied(slot: Slot, name: str) -> None:
     if others:
         raise ValueError(
             f"{name!r} is tied to {listing(others)}. peft changes one name of a tie and we change "
-            "them all, so the outputs would differ. Train with peft's ensure_weight_tying=True, "
-            "which acts if embed_tokens or lm_head is named, or untie it first, on both sides, as "
+            "them all, so the outputs would differ. Start that name's chain with fr.Untied(), or "
+            "untie it first, on both sides, as "
             "in layer.weight = nn.Parameter(layer.weight.detach().clone())."
         )

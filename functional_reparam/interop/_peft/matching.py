@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..._base.errors import listing, suggest
 from ..._base.protocol import Tensors, Transform
 from ..._base.torch_private import PARAMETERS
-from ..._modules.operations import operation_of
+from ..._modules.layers import is_stock
 from ..._modules.survey import Survey
 from ..._weights.plan import Plan
 from ...transforms import IA3, DoRA, LoRA, VeRA
@@ -125,7 +125,7 @@ class Reader:
                     f"{self.file} adapts {path!r}, which is not a submodule of {self.survey.title}."
                     f"{suggest(path, self.layers)} {_OTHER_MODEL}"
                 )
-            self.notes += peft.check_target(self.survey, self.layers, path, path in self.ties)
+            peft.check_target(self.survey, self.layers, path, path in self.ties)
             if self.config.targets(path) is False:
                 raise ValueError(
                     f"{self.file} adapts {path!r}, which target_modules and the other options of "
@@ -203,14 +203,20 @@ class Reader:
         layer = self.layers[path]
         if not dropout or isinstance(layer, (nn.Embedding, nn.MultiheadAttention)):
             return 0.0  # peft drops nothing there either.
-        parent, _, child = path.rpartition(".")
-        if operation_of(layer) is None or peft.reads_weight(type(self.layers[parent]), child):  # type: ignore[arg-type]
-            self.notes.append(
-                f"The adapter's dropout of {dropout} is not applied to layers such as "
-                f"{type(layer).__name__}, whose weight must be built. Outputs match in eval mode."
-            )
-            return 0.0
         return dropout
+
+    def acting_paths(self) -> list[str]:
+        """Return the layers whose adapter would matter if other code read their weight.
+
+        An untrained LoRA changes nothing, and torch's own layers read weights only as a shortcut.
+        """
+        untrained = {k for k, t in self.left.items() if k.endswith("lora_B.weight") and not t.any()}
+        return [
+            path
+            for path in self.paths
+            if f"{path}.lora_B.weight" not in untrained or self.config.use_dora
+            if not is_stock(type(self.layers[path.rpartition(".")[0]]))
+        ]
 
     def adapters(self, plan: Plan, started: Tensors) -> Tensors:
         """Take the adapter's tensors, under our keys and in our shapes."""

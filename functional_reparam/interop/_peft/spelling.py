@@ -18,6 +18,7 @@ _EXPERT = re.compile(r"(?P<path>.+)\.(?P<index>\d+)\.(?P<part>\w+)\.lora_A\.weig
 # The layers of one expert that transformers has fused, by the tensor that holds them now.
 _FUSED = {
     "gate_up_proj": (("w1", "w3"), ("gate_proj", "up_proj")),
+    "up_proj": (("up_proj",),),
     "down_proj": (("w2",), ("down_proj",)),
 }
 

@@ -4,12 +4,10 @@ import dataclasses
 
 from torch import nn
 
-from ..._base.dicts import Originals, parts_of
 from ..._base.errors import listing
 from ..._base.protocol import Tensors
 from ..._base.tensors import differs
 from ..._base.torch_private import NON_PERSISTENT
-from ..._modules.layers import statistics_of
 from ..._modules.survey import ATTRIBUTES, Survey
 from ..._weights.plan import Plan
 from .config import Config
@@ -19,22 +17,17 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _WHOLE_MODEL = "save the whole model with fr.materialize."
 
 
-def changed_tensors(plan: Plan, originals: Originals, tensors: Tensors) -> list[str]:
+def changed_tensors(plan: Plan, tensors: Tensors) -> list[str]:
     """Return the module's tensors for which the originals have other values.
 
     A cast is no change.
     """
-    parts, statistics = parts_of(originals), statistics_of(plan.survey)
     changed = []
     for name, slot in plan.survey.slots.items():
         tensor = tensors[name]
-        if not slot.tensor.is_meta:
-            is_changed = differs(tensor.detach(), slot.tensor.detach().to(tensor))
-            # On the module's own memory, training leaves nothing to compare with.
-            is_changed |= tensor.requires_grad and tensor.data_ptr() == slot.tensor.data_ptr()
-        else:
-            in_params = len(parts) > 1 and name in parts[0]
-            is_changed = tensor.requires_grad or in_params or name in statistics
+        is_changed = differs(tensor.detach(), slot.tensor.detach().to(tensor))
+        # On the module's own memory, training leaves nothing to compare with.
+        is_changed |= tensor.requires_grad and tensor.data_ptr() == slot.tensor.data_ptr()
         if is_changed:
             changed.append(name)
     return changed

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from typing import Any
 
 import torch
@@ -19,10 +18,11 @@ from ..._weights.plan import Plan, bind
 from ..._weights.reach import reproduces
 from ...compress import Packed
 from ...transforms import IA3, DoRA, LoRA, Quantize, Shift, TrainableTokens, VeRA
-from . import files, parameters, patches, starts
+from . import files, parameters, patches, starts, ties
 from . import layers as peft
 from .config import HEADS_OF_TASK
 from .describing import describe
+from .probing import refuse_direct_reads
 from .trained import changed_tensors, save_trained
 
 _PATCHES = (Shift, TrainableTokens)
@@ -43,13 +43,13 @@ def to_peft(
     *,
     task_type: str | None = None,
     base_model: str | None = None,
+    example: Any = None,
 ) -> None:
     """Save adapters so that peft, given `module` as the base model, computes the same outputs.
 
     Every chain must be one link, and all of one kind: `LoRA`, `DoRA`, `IA3` or `VeRA`. A `LoRA` on
     a stack of experts becomes one of peft's `target_parameters`. Other tensors that differ from the
-    module's are saved too, as trained biases or as `modules_to_save`. A skeleton has no values to
-    compare, so there `params` and running statistics count as changed, and the rest as the base.
+    module's are saved too, as trained biases or as `modules_to_save`.
 
     An adapter may also follow `Quantize` or `Packed`. Then `module` must hold the quantized
     weights, as one does that was loaded from the folder of `to_compressed_tensors`.
@@ -63,6 +63,8 @@ def to_peft(
         folder: Where `adapter_config.json` and `adapter_model.safetensors` go. It is created.
         task_type: peft's name for the task, such as `"CAUSAL_LM"`, which `AutoPeftModel` needs.
         base_model: The base model's name or path to record, by default `module.name_or_path`.
+        example: A batch for the model. It is run only if the model's code may read an adapted
+            weight without calling its layer. By default it is transformers' `dummy_inputs`.
 
     Raises:
         ValueError: When peft cannot express the model: other links, a tied target, a layer that it
@@ -77,13 +79,33 @@ def to_peft(
         ['adapter_config.json', 'adapter_model.safetensors']
     """
     folder = files.as_folder(folder)
+    options, tensors = in_peft_form(module, originals, transforms, task_type, base_model, example)
+    files.write(folder, options, tensors)
+
+
+def in_peft_form(
+    module: nn.Module,
+    originals: Originals,
+    transforms: Transforms,
+    task_type: str | None,
+    base_model: str | None,
+    example: Any,
+) -> tuple[dict[str, Any], Tensors]:
+    """Return the options of peft's config, and the tensors of its file."""
     if task_type not in HEADS_OF_TASK:
         raise ValueError(f"task_type must be one of {list(HEADS_OF_TASK)}, not {task_type!r}.")
+    bind(module, originals, transforms)
+    module, transforms = ties.without_untied(module, transforms)
     plan, tensors = bind(module, originals, transforms)
     require_plain(tensors, "to_peft")
     for key, tensor in tensors.items():
         if tensor.is_meta:
             raise ValueError(f"originals[{key!r}] is on the meta device, with no values to save.")
+    if any(slot.tensor.is_meta for slot in plan.survey.slots.values()):
+        raise ValueError(
+            "The module is a skeleton, so nothing shows whether the frozen originals are still the "
+            "base model's. Pass the loaded model that peft will be given."
+        )
     if base := _quantized_bases(plan):
         originals, transforms = remove_transforms(
             module, originals, transforms, base, inplace=False
@@ -92,9 +114,8 @@ def to_peft(
     layers = peft.layers_of(plan.survey)
     found, patched = _adapters(plan)
     bare = _bare_tensors(plan, layers, found)
-    adapters, notes = _adapters_by_path(
-        plan, layers, {n: a for n, a in found.items() if n not in bare}
-    )
+    adapters = _adapters_by_path(plan, layers, {n: a for n, a in found.items() if n not in bare})
+    refuse_direct_reads(plan.survey, layers, adapters, example)
     stems = parameters.stems_of(bare)
     stems |= {
         n: s for path in adapters for n, s in peft.adapted_weights(path, layers[path]).items()
@@ -107,12 +128,7 @@ def to_peft(
     for name, link in patched.items():
         [tensor] = plan.chains[plan.survey.aliases[name].name].links[0].own(tensors).values()
         saved[patches.file_key(name, link)] = tensor
-    changed = changed_tensors(plan, originals, tensors)
-    if any(slot.tensor.is_meta for slot in plan.survey.slots.values()):
-        notes.append(
-            "The module is a skeleton, so nothing shows whether the frozen originals are still the "
-            "base model's. If they are not, the adapter is wrong. Pass the real module to check."
-        )
+    changed = changed_tensors(plan, tensors)
     if _is_pissa(plan, tensors, found):
         config = dataclasses.replace(config, init_lora_weights="pissa")
         changed = [name for name in changed if name not in found]
@@ -131,11 +147,7 @@ def to_peft(
         "fan_in_fan_out": peft.is_transposed([layers[path] for path in adapters]),
         "inference_mode": True,
     }
-    for note in dict.fromkeys(notes):
-        warnings.warn(note, stacklevel=2)
-    files.write(
-        folder, options, {key: detached_copy(t.cpu()).contiguous() for key, t in saved.items()}
-    )
+    return options, {key: detached_copy(t.cpu()).contiguous() for key, t in saved.items()}
 
 
 def _quantized_bases(plan: Plan) -> dict[str, Any]:
@@ -224,24 +236,21 @@ def _is_pissa(plan: Plan, tensors: Tensors, found: dict[str, Any]) -> bool:
         is_rewritten = starts.is_rewritable(name, chain.shape) and not chain.layout.lookup
         if getattr(link, "start", None) != "pissa" or not is_rewritten:
             return False
-        rest = (
-            link.init(weight.to(tensors[name]), chain.context())[0] if not weight.is_meta else None
-        )
-        if rest is not None and not reproduces(tensors[name], rest):
+        if not reproduces(tensors[name], link.init(weight.to(tensors[name]), chain.context())[0]):
             return False
     return True
 
 
 def _adapters_by_path(
     plan: Plan, layers: dict[str, nn.Module], found: dict[str, Any]
-) -> tuple[dict[str, Any], list[str]]:
-    """Return the adapter of each module that peft is to target, and what to warn of."""
-    adapters, notes = {}, []
+) -> dict[str, Any]:
+    """Return the adapter of each module that peft is to target."""
+    adapters = {}
     for name, adapter in found.items():
         path = name.rpartition(".")[0]
         if isinstance(layers[path.rpartition(".")[0]], nn.MultiheadAttention):
             path = path.rpartition(".")[0]
-        notes += peft.check_target(plan.survey, layers, path)
+        peft.check_target(plan.survey, layers, path)
         together = list(peft.adapted_weights(path, layers[path]))
         if name not in together:
             raise ValueError(f"peft cannot adapt {name!r}; in that layer it adapts {together}.")
@@ -250,7 +259,7 @@ def _adapters_by_path(
         ):
             raise ValueError(f"peft adapts {together} only together, with one and the same LoRA.")
         adapters[path] = adapter
-    return adapters, notes
+    return adapters
 
 
 def _adapter(plan: Plan, name: str) -> Any:

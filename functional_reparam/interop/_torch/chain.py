@@ -35,6 +35,7 @@ class Builder:
 
     Attributes:
         links: The chain so far.
+        listed: How many members of torch's list of parametrizations the links stand for.
         tensors: Its originals. They may be the very tensors of the form.
     """
 
@@ -51,6 +52,7 @@ class Builder:
         self.waiting = [as_builtin(link) for link in given or ()]
         self.links: list[Any] = []
         self.tensors: Tensors = {}
+        self.listed = 0
 
     def build(self, form: Form) -> None:
         with torch.no_grad():
@@ -173,6 +175,7 @@ class Builder:
                 raise self._unknown(mine)
             self._add_listed(self.waiting.pop(0) if self.is_given else SpectralNorm(), mine)
             position += 1
+        self.listed = position
         if own or not position:
             raise ValueError(
                 f"transforms has too few links for {self.name!r}: nothing accounts for "
@@ -212,11 +215,10 @@ class Builder:
             self._add_orthogonal(link, own)
         else:
             if type(link) is not Mask and type(link).__module__ == _PACKAGE:
-                warnings.warn(
-                    f"{link!r} is not one of torch's parametrizations, and gives the saved weight "
-                    f"of {self.name!r} only if its formula is that of the module you registered. "
-                    "To be sure, put that module in transforms=.",
-                    stacklevel=2,
+                raise ValueError(
+                    f"{link!r} is not one of torch's parametrizations, and may read the tensor of "
+                    f"{self.name!r} with another formula than the module that you registered. Put "
+                    "that module in transforms=."
                 )
             if isinstance(link, nn.Module):
                 saved, slots = link.state_dict(), Survey(link).slots

@@ -37,6 +37,12 @@ def flat_tensors(checkpoint: Mapping[Any, Any], prefix: str | None) -> dict[str,
     return _nested(checkpoint, "")
 
 
+def listed_modules(checkpoint: Mapping[Any, Any]) -> set[str]:
+    """Return the paths of the saved modules, which a `state_dict()` keeps beside its tensors."""
+    inner = [listed_modules(value) for value in checkpoint.values() if isinstance(value, Mapping)]
+    return set(getattr(checkpoint, "_metadata", None) or ()).union(*inner)
+
+
 def _nested(checkpoint: Mapping[Any, Any], path: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in checkpoint.items():

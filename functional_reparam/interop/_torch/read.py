@@ -1,6 +1,5 @@
 """Reading a checkpoint that torch's own tools wrote."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -16,7 +15,7 @@ from ..._modules.survey import Slot, Survey
 from ..._weights.plan import Plan, as_links, bind, links_of
 from .chain import Builder
 from .forms import parse
-from .keys import SELF, Found, find_all, flat_tensors
+from .keys import SELF, Found, find_all, flat_tensors, listed_modules
 
 Pair: TypeAlias = tuple[dict[str, Tensor], dict[str, Tensor]]
 
@@ -62,6 +61,7 @@ def from_state_dict(
     needed = [name for name, slot in survey.slots.items() if not _is_optional(survey, slot)]
     found = find_all(survey, list(flat), needed, prefix)
     builders, returned = read(survey, flat, found, {} if transforms is None else transforms)
+    _require_all_parametrizations(survey, found, builders, listed_modules(state_dict))
     tensors, trained = {}, set()
     device = next((flat[each.key].device for each in found), None)
     for name, slot in survey.slots.items():
@@ -71,6 +71,25 @@ def from_state_dict(
         tensors |= builders[name].tensors
         trained |= builders[name].chain().trained_keys(slot.learns)
     return split(module, tensors, returned, trained), returned
+
+
+def _require_all_parametrizations(
+    survey: Survey, found: list[Found], builders: dict[str, Builder], modules: set[str]
+) -> None:
+    """Raise if the checkpoint lists a parametrization that has no tensors and got no link."""
+    for each in found:
+        stem, is_listed, _ = each.key.rpartition(".original")
+        builder = builders[survey.aliases[each.alias].name]
+        parts = stem.split(".")
+        # A trainer may have put a prefix before the keys, and not before the list.
+        endings = (".".join(parts[start:]) for start in range(len(parts)))
+        path = next((ending for ending in endings if f"{ending}.0" in modules), None)
+        if is_listed and path and builder.listed and f"{path}.{builder.listed}" in modules:
+            raise ValueError(
+                f"state_dict lists a parametrization {path}.{builder.listed}, which has no tensors "
+                "to tell what it was. Give the whole chain, as in "
+                f"transforms={{{each.alias!r}: (..., TheParametrization())}}."
+            )
 
 
 def _require_plain(survey: Survey) -> None:
@@ -151,11 +170,10 @@ def _merged(
     owners = {slot.sites[alias][0] for alias in by_alias}
     absent = [alias for alias, site in slot.sites.items() if site[0] not in owners]
     if absent and list(keys) != [SELF] and not is_stated:
-        warnings.warn(
+        raise ValueError(
             f"state_dict has {listing(keys.values())} and nothing for the tied {listing(absent)}, "
-            "which now derives to the same weight. If torch's tool acted on one name only, untie "
-            "them; if not, name the tensor in transforms= to end this warning.",
-            stacklevel=4,
+            "so it does not show whether torch's tool acted on all names of the tie. If it did, "
+            "give the tensor's chain in transforms=. If not, untie the module."
         )
     return keys
 

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._base.torch_private import NORM_LAYER
 from ..._modules.replica.bytecode import reached_methods
 from .analysis import Analysis, Step
 from .labels import Array, Labels, dims_of
@@ -180,6 +181,8 @@ class Fitter:
         read = {name for _, code in reached_methods(classes, ["forward"]) for name in code.names}
         for path, module in self.modules.items():
             is_stock = type(module).__module__.startswith("torch.nn.")
+            if isinstance(module, NORM_LAYER) and not module.affine:  # No tensor shows its size.
+                vars(module)["num_features"] = self._options(path, "num_features")[-1]
             for name in [] if is_stock else [n for n in vars(module) if _SIZE.search(n)]:
                 if name not in read and "head_" not in name.removeprefix("all_head"):
                     options = self._options(path, name)

@@ -151,7 +151,7 @@ def _apart(t: Tracer, labels: Labels) -> Labels:
     return kept
 
 
-@rule("index_add index_copy")
+@rule("index_add index_copy index_reduce")
 def _put_rows(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
     """Follow experts that put their tokens back.
 
@@ -164,6 +164,24 @@ def _put_rows(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor])
     places = [ndim if each == dim else each for each in range(ndim)]
     labels = t.align([(target, range(ndim)), (source, places)], ndim + 1)
     labels = t.fix(labels, {dim, ndim}, "picks among them")
+    t.give(outputs[0], [array.reshape(array.shape[:ndim]) for array in labels])
+
+
+@rule("scatter scatter_add scatter_reduce")
+def _scatter(t: Tracer, func: Any, arguments: Arguments, outputs: list[Tensor]) -> None:
+    """Follow the messages of a graph network, which are sent along one dimension."""
+    target, index, source = _first(arguments), arguments["index"], arguments.get("src")
+    ndim = target.ndim
+    if not isinstance(source, Tensor) or not ndim or source.shape != index.shape:
+        return unknown(t, func, arguments, outputs)
+    dim = arguments["dim"] % ndim
+    if any(source.shape[each] != target.shape[each] for each in range(ndim) if each != dim):
+        return unknown(t, func, arguments, outputs)
+    places = [ndim if each == dim else each for each in range(ndim)]
+    labels = t.align([(target, range(ndim)), (source, places), (index, places)], ndim + 1)
+    # Where the index is not merely expanded, each channel has receivers of its own.
+    varying = {each for each in range(ndim) if index.stride(each) and index.shape[each] > 1}
+    labels = t.fix(labels, {dim, ndim} | varying, "picks among them")
     t.give(outputs[0], [array.reshape(array.shape[:ndim]) for array in labels])
 
 

@@ -6,7 +6,6 @@ import itertools
 import sys
 import tempfile
 import traceback
-import warnings
 from pathlib import Path
 
 import torch
@@ -41,16 +40,13 @@ def export(name, grids):
     transforms = dict(zip(fr.select(model, "*.weight", types=nn.Linear), itertools.cycle(grids)))
     originals = fr.init(model, transforms)
     ours = fr.materialize(model, originals, transforms)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with tempfile.TemporaryDirectory() as folder:
         try:
             fr.interop.to_compressed_tensors(model, originals, transforms, folder)
         except ValueError:
             assert not list(Path(folder).iterdir())
             raise
         verdict = compare(type(ours).from_pretrained(folder)(**batch).logits, ours(**batch).logits)
-        if verdict == "right" and any("folder only as" in str(w.message) for w in caught):
-            return "warned that it needs its head"
         if verdict != "right" or ours.base_model is ours:
             return verdict
         theirs = type(ours.base_model).from_pretrained(folder)
@@ -96,7 +92,7 @@ JOBS = {
 
 
 def verdict_of(job, name):
-    """Return a line that starts with "right", "warned", "refused", "raises" or "WRONG"."""
+    """Return a line that starts with "right", "refused", "raises" or "WRONG"."""
     try:
         with torch.no_grad(), contextlib.redirect_stderr(io.StringIO()):  # Progress bars.
             return JOBS[job](name)

@@ -1,0 +1,73 @@
+"""Keeping a plain model's state dict and one of originals from loading into each other.
+
+Most chains add a key, which tells the two apart. If none does, each transformed tensor gets a
+marker beside it.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._base.errors import listing
+from .._base.tensors import is_same
+from .._base.torch_private import has_values, is_dtensor
+from .._modules.unsupported import PART
+from .._weights.chain import Chain
+
+SUFFIX = "_is_original"
+
+
+def chains_in(module: nn.Module) -> list[Chain]:
+    """Return the chains with links that the module or its submodules read."""
+    parts = [vars(each)[PART] for each in module.modules() if PART in vars(each)]
+    chains = [site.weight.chain for part in parts for site in part.sites.values()]
+    return [chain for chain in chains if chain.links]
+
+
+def _keys(chains: Iterable[Chain]) -> tuple[set[str], set[str]]:
+    """Return the keys that a plain model has too, with no other beside them, and the added keys."""
+    alike, added = set(), set()
+    for chain in chains:
+        own = set(chain.fields) - {chain.name}
+        added |= own
+        if not own:
+            alike.add(chain.name)
+    return alike - added, added
+
+
+def needing_markers(root: nn.Module) -> list[str]:
+    """Return the keys to mark."""
+    alike, added = _keys(chains_in(root))
+    return [] if added else sorted(alike)
+
+
+def mark(holder: nn.Module, attribute: str, like: Tensor) -> None:
+    holder.register_buffer(attribute + SUFFIX, torch.ones((), dtype=torch.bool, device=like.device))
+
+
+def require_originals(
+    root: nn.Module, held: Mapping[str, Tensor], state: dict[str, Any], prefix: str
+) -> None:
+    """Raise if `state` may hold weights where the root keeps originals. `held` has its values."""
+    alike, added = _keys(chains_in(root))
+    given = sorted(key for key in alike & held.keys() if prefix + key + SUFFIX not in state)
+    if not given or any(prefix + key in state for key in added):
+        return
+    if unclear := [key for key in given if not _is_unchanged(held[key], state[prefix + key])]:
+        raise ValueError(
+            f"Nothing shows whether the state dict holds {listing(unclear)} as weights or as the "
+            "originals that they are derived from. If it is from fr.as_module, load it with "
+            "net.load_originals(state_dict). If it is a plain model's, load it into the plain "
+            "module before fr.init, or use fr.assign."
+        )
+    for key in needing_markers(root):
+        if key in given:
+            state[prefix + key + SUFFIX] = torch.ones((), dtype=torch.bool)
+
+
+def _is_unchanged(held: Tensor, given: Any) -> bool:
+    if not isinstance(given, Tensor) or is_dtensor(held) or is_dtensor(given):
+        return False
+    return has_values(held) and is_same(held.detach(), given.detach().to(held))

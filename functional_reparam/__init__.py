@@ -48,7 +48,7 @@ from .transforms import (
     WeightNorm,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "IA3",

@@ -1,5 +1,6 @@
 """Adapters that train a patch of a frozen tensor as it is: a sum, or some of its rows."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._base import torch_private as private
 from .._base.protocol import Context, Field, Tensors, Traits
 from ._adapter import Adapter, require_dimensions
 
@@ -87,8 +89,19 @@ class TrainableTokens(Adapter):
         return weight, {"tokens": tokens.to(own.get("tokens", self._like(weight, ctx)).dtype)}
 
     def forward(self, x: Tensor, own: Tensors, ctx: Context) -> Tensor:
-        dim, places = self._dim(ctx), torch.tensor(self.indices, device=x.device)
+        dim = self._dim(ctx)
+        if private.has_values(x) and not private.is_jit_tracing():
+            places = _kept_on(x.device, self.indices)
+        else:
+            places = torch.tensor(self.indices, device=x.device)
         return x.index_copy(dim, places, own["tokens"].movedim(0, dim).to(x.dtype))
 
     def _dim(self, ctx: Context) -> int:
         return ctx.layout.in_dim if ctx.layout.lookup else ctx.layout.out_dim
+
+
+@functools.lru_cache(maxsize=64)
+def _kept_on(device: torch.device, indices: tuple[int, ...]) -> Tensor:
+    """Return the indices on a device, so that only the first step copies them there."""
+    with private.without_modes_or_transforms(), torch.inference_mode(False):
+        return torch.tensor(indices, device=device)

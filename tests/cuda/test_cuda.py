@@ -102,6 +102,26 @@ def test_a_step_never_waits(device, kind, training):
     assert_close(output, model(*args)[0], **CLOSE)
 
 
+def test_trainable_tokens_copy_nothing_in_a_step(device):
+    table, transforms = nn.Embedding(9, 4).to(device), {"weight": fr.TrainableTokens([7, 2])}
+    params, buffers = fr.init(table.requires_grad_(False), transforms)
+    net, made = fr.reparametrize(table, (params, buffers), transforms), []
+    tokens = torch.tensor([2, 3, 2], device=device)
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            made.extend(args if func is torch.tensor else ())
+            return func(*args, **(kwargs or {}))
+
+    with torch.inference_mode():
+        net(tokens)
+    with never_waiting(device), Watch():
+        output = net(tokens)
+    output.sum().backward()
+    assert not made
+    assert params["weight_tokens"].grad.tolist() == [[0] * 4, [2] * 4]
+
+
 def test_assign_under_tf32(device):
     layer, transforms = nn.Linear(64, 64).to(device), {"weight": fr.LowRank(8)}
     originals = fr.init(layer, transforms)

@@ -54,6 +54,15 @@ def resnet20():
     return model, torch.randn(16, 3, 32, 32), nn.Conv2d
 
 
+def small_resnet():
+    """A ResNet of transformers with 132 modules, on 8 images of 32 by 32."""
+    import transformers
+
+    sizes = {"embedding_size": 16, "hidden_sizes": [16, 32, 64, 128], "depths": [2, 2, 2, 2]}
+    config = transformers.ResNetConfig(layer_type="basic", **sizes)
+    return transformers.ResNetForImageClassification(config), torch.randn(8, 3, 32, 32), nn.Conv2d
+
+
 def llama():
     """SmolLM2-135M's architecture with random weights, on one token."""
     import transformers
@@ -265,6 +274,10 @@ def rows():
         "spectral-norm step, narrow": ("torch spectral_norm", p(step, narrow, *spectral)),
         "Cayley step, narrow": ("torch orthogonal", p(step, narrow, *rotated)),
         "masked step, ResNet-20": ("torch prune", p(step, resnet20, *masked)),
+        "masked step, small ResNet of transformers": (
+            "torch prune",
+            p(step, small_resnet, *masked),
+        ),
         "masked step, wide": ("torch prune", p(step, wide, *masked)),
         "weight-norm step, wide": ("torch weight_norm", p(step, wide, *normed)),
         "masked step, distilgpt2": ("torch prune", p(step, gpt2, *masked)),

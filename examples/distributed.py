@@ -81,4 +81,6 @@ if rank == 0:
     print(f"accuracy: {accuracy.item() / ranks:.3f}")
     print(f"sparsity: {1 - kept.float().mean().item():.3f}")
     print(f"parameters on rank 0: {held} of {sum(p.numel() for p in params.values())}")
+dist.barrier()  # Otherwise gloo may still hold a tensor while Python exits, which aborts.
+del parallel
 dist.destroy_process_group()

@@ -244,8 +244,7 @@ def _require_own_memory(
         key for key in now if now[key].numel() and memory_of(now[key]) == memory_of(then[key])
     }
     first = set(parts_of(originals)[0]).difference(masks)
-    leaves = [key for key in first & shared if now[key].is_leaf]  # Only those train in place.
-    trained = [key for key in leaves if now[key].requires_grad or first <= shared]
+    trained = [key for key in first & shared if now[key].requires_grad or first <= shared]
     if trained:
         raise ValueError(
             f"The snapshot's {listing(sorted(trained))} is the very memory that has been trained, "

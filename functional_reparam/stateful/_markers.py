@@ -32,7 +32,7 @@ def _keys(chains: Iterable[Chain]) -> tuple[set[str], set[str]]:
     for chain in chains:
         own = set(chain.fields) - {chain.name}
         added |= own
-        if not own:
+        if not own and chain.name in chain.fields:
             alike.add(chain.name)
     return alike - added, added
 

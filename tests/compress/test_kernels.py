@@ -261,14 +261,10 @@ def test_code_that_reads_a_packed_weight_gets_its_values(read):
         assert_close(net().detach(), fr.materialize(*three)().detach())
 
 
-def test_the_name_of_a_tied_weight_does_not_pick_its_grid_in_silence():
-    name = "model.embed_tokens.weight"
-    for link in fr.Quantize(4), Packed(4, per=8):
-        with pytest.warns(UserWarning, match=r"'lm_head.weight' or pass layout=") as caught:
-            tied(link, name)
-        assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        for link in fr.LoRA(1), fr.Quantize(4, per="tensor"), fr.Quantize(4, layout=HEAD):
-            tied(link, name)
-        tied(fr.Quantize(4, layout=fr.Layout(1, 0, lookup=True)), name)
-        tied(fr.Quantize(4))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "dim"), [("lm_head.weight", 1), ("model.embed_tokens.weight", 0)])
+def test_the_name_of_a_tied_weight_picks_its_grid(name, dim):
+    three = tied(fr.Quantize(4), name)
+    weight = three[0].lm_head.weight
+    scale = weight.abs().amax(dim, keepdim=True) / 7
+    assert_close(fr.derive(*three)[name], (weight / scale).round() * scale)

@@ -88,7 +88,10 @@ def test_the_device_refuses_mixing_and_logs_waits():
 
 
 def test_the_links_cover_the_catalogue():
-    assert {type(link).__name__ for link in LINKS} >= set(fr.transforms.__all__) - {"From"}
+    assert {type(link).__name__ for link in LINKS} >= set(fr.transforms.__all__) - {
+        "From",
+        "Untied",
+    }
 
 
 @placements
@@ -194,7 +197,7 @@ def test_pruning(placement):
         pruned = model, (originals[0], originals[1] | masks[-1]), transforms
         vector, unravel = fr.ravel(*pruned)
         assert all(x.device == originals[0][key].device for key, x in unravel(vector).items())
-        rewound = fr.prune.rewind(*pruned, on_host(originals))
+        rewound = fr.prune.rewind(*pruned, fr.clone(on_host(originals)))
         output = fr.reparametrize(model, rewound, transforms)(x)
         return scores, masks, vector, unravel(2 * vector), output
 

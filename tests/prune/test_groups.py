@@ -375,7 +375,7 @@ def test_heads_that_the_forward_reads_from_the_config():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_warning_follows_what_from_pretrained_gives(dtype, tmp_path):
+def test_the_refusal_follows_what_from_pretrained_gives(dtype, tmp_path):
     sizes = {"hidden_size": 12, "intermediate_size": 10, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 1}
     three, groups = pruned(shaken(of(hf.Qwen3ForCausalLM, **GROUPED)).to(dtype), ids(2))
@@ -387,5 +387,5 @@ def test_the_warning_follows_what_from_pretrained_gives(dtype, tmp_path):
 
     # All shapes fit here, but one entry sets the eps of norms that were cut and that were not.
     three, groups = pruned(shaken(of(hf.Qwen3ForCausalLM, rms_norm_eps=0.1, **GROUPED)), ids(2))
-    with pytest.warns(UserWarning, match="what from_pretrained makes of it is off by"):
+    with pytest.raises(ValueError, match="what from_pretrained makes of it is off by"):
         prune.shrink(*three, groups, config=sizes)

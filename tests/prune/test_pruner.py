@@ -113,9 +113,7 @@ def test_transformers_resumes_bit_for_bit(family, share, tmp_path):
         trainer.train(resume_from_checkpoint=checkpoint)
         return dict(net.state_dict())
 
-    with pytest.warns(UserWarning, match="fr.materialize") as caught:
-        whole = fit(None)
-    assert sum("materialize" in str(each.message) for each in caught) == 1
+    whole = fit(None)
     assert_close(fit(str(tmp_path / "checkpoint-3")), whole, atol=0, rtol=0)
     assert prune.sparsity({name: whole[f"{name}_mask"] for name in names}) == 0.75
 

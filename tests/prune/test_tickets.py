@@ -66,6 +66,7 @@ def test_rewind_restores_all_but_the_masks():
 def test_a_lottery_ticket_search_under_vmap_equals_a_loop():
     model, _, transforms = masked(mlp())
     x, seeds = torch.randn(16, 8), [masked(mlp().double())[1] for _ in range(3)]
+    seeds = optree.tree_map(torch.detach, seeds)
 
     def loss(params, buffers):
         return fr.reparametrize(model, (params, buffers), transforms)(x.double()).square().mean()
@@ -84,4 +85,4 @@ def test_a_lottery_ticket_search_under_vmap_equals_a_loop():
         masks, levels = optree.tree_map(lambda x, index=index: x[index], found)
         assert_same(masks, search(seed)[0])
         assert levels == prune.sparsity(masks, over="tensor")
-    assert_same(prune.rewind(model, (stack[0], found[0]), transforms, stack)[1], found[0])
+    assert_same(prune.rewind(model, (fr.clone(stack[0]), found[0]), transforms, stack)[1], found[0])

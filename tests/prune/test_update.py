@@ -35,6 +35,7 @@ def square():
 
 def fitted(pruner, model, originals, transforms, optimizer):
     """Train functionally. As in `Pruner.step`, growth follows the gradient from before the step."""
+    originals = optree.tree_map(torch.detach, originals)
     originals, state = pruner.update(originals, 0, optimizer.init(originals[0]))
     for done, x in enumerate(BATCHES, 1):
         params, buffers = before = originals
@@ -43,7 +44,6 @@ def fitted(pruner, model, originals, transforms, optimizer):
             return loss(fr.reparametrize(model, (params, buffers), transforms), x)
 
         def scores(_, before=before, x=x):
-            before = optree.tree_map(torch.detach, before)
             return prune.gradient_scores(model, before, transforms, [x], loss, progress=False)
 
         steps, state = optimizer.update(grad(objective)(params), state, inplace=False)
@@ -188,7 +188,7 @@ def test_refusals():
         pruner.update(originals, 2, torch.optim.SGD(originals[0].values()), **options)
     hidden = nn.Linear(1, 1)
     for closed in (hidden, {"a.weight": hidden}):
-        with pytest.raises(TypeError, match="Linear, whose tensors cannot be reached"):
+        with pytest.raises(TypeError, match=r"cannot reach the tensors.*Linear"):
             pruner.update(originals, 2, closed, **options)
     with pytest.raises(ValueError, match="over must be"):
         prune.Pruner(square(), {}, 0.5, end=1, over="all")

@@ -70,7 +70,7 @@ def test_training_equals_the_functional_loop(name, transform):
     batches = [batch() for _ in range(3)]
     train(net, batches)
     expected = train_purely(model, originals, transforms, batches)
-    assert_close(dict(net.state_dict()), expected, rtol=1e-4, atol=1e-5)
+    assert_close(saved_originals(net), expected, rtol=1e-4, atol=1e-5)
     trained = {key for key, value in net.named_parameters() if value.requires_grad}
     assert trained == originals[0].keys()
     assert_close(model.state_dict(), before, rtol=0, atol=0)
@@ -163,7 +163,7 @@ def test_caches_and_plain_attributes_among_the_originals_are_saved():
     model.gain, model.constant = torch.zeros(2), torch.ones(1)
     transforms = {"gain": torch.exp}
     net = fr.as_module(model, fr.init(model, transforms), transforms)
-    assert set(net.state_dict()) == {"weight", "bias", "cache", "gain"}
+    assert set(net.state_dict()) == {"weight", "bias", "cache", "gain", "gain_is_original"}
     assert net.gain.tolist() == [1, 1]
     assert "cache" not in model.state_dict()
 
@@ -175,7 +175,7 @@ def test_a_weight_read_outside_a_call_is_derived_and_moves_no_state(transform):
     assert_close(net.embed.weight, expected["embed.weight"])
     assert_close(net.head.weight, expected["embed.weight"])
     assert_close(net.layer.self_attn.out_proj.weight, expected["layer.self_attn.out_proj.weight"])
-    assert_close(dict(net.state_dict()), flat(originals), rtol=0, atol=0)
+    assert_close(saved_originals(net), flat(originals), rtol=0, atol=0)
 
 
 def test_wrappers_pass_on_the_derived_weight():
@@ -227,7 +227,7 @@ def test_a_real_mask_is_not_rounded_into_a_bool_one():
     state = {"stem.bias": torch.zeros(6), "head.weight_mask": torch.full((3, 6), 0.5)}
     with pytest.raises(ValueError, match=r"'head.weight_mask'.*Mask\(real=True\)"):
         net.load_state_dict(state, strict=False)
-    assert_close(dict(net.state_dict()), flat(originals), rtol=0, atol=0)
+    assert_close(saved_originals(net), flat(originals), rtol=0, atol=0)
     net.load_state_dict({"head.weight_mask": torch.zeros(3, 6)}, strict=False)
     assert not net.head.weight.any()
 
@@ -299,7 +299,7 @@ def test_compile_as_one_graph(name, kind):
     with torch.compiler.set_stance("fail_on_recompile"):
         train(compiled, batches[1:], optimizer)
     expected = train_purely(model, originals, transforms, batches)
-    assert_close(dict(net.state_dict()), expected, rtol=1e-4, atol=1e-5)
+    assert_close(saved_originals(net), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["mask", "spectral_norm"])
@@ -326,7 +326,7 @@ def test_export(name, training, strict):
     net, _, originals, _ = build(EVERY["chain"], make, FEW[name])
     twin, x = copy.deepcopy(net.train(training)), batch()
     program = torch.export.export(net, (batch(),), strict=strict)
-    assert_close(dict(net.state_dict()), flat(originals), rtol=0, atol=0)
+    assert_close(saved_originals(net), flat(originals), rtol=0, atol=0)
     exported = program.module()
     for _ in range(2):
         assert_close(exported(x), twin(x), rtol=1e-4, atol=1e-5)
@@ -552,3 +552,7 @@ def test_a_compiled_layer_may_ask_for_its_tied_parameters():
     model[1].weight, transforms = model[0].weight, {"0.weight": fr.Mask()}
     net = fr.as_module(model, fr.init(model, transforms), transforms)
     assert_close(torch.compile(net, fullgraph=True, backend="eager")(x), model(x))
+
+
+def saved_originals(net):
+    return {k: value for k, value in net.state_dict().items() if not k.endswith("_is_original")}

@@ -37,6 +37,7 @@ ROTATION = with_singular_values(3, 3, [1, 1, 1])
 RANDOM_OR_ADAPTERS = [
     case(fr.Gaussian(), WIDE, None, ROWS, dtypes=REAL),
     case(fr.Shift(0.5), WIDE, None, ROWS),
+    case(fr.Untied(), WIDE, None, ROWS),
     case(fr.TrainableTokens([2, 0]), CONV, None, randn(3, 2, 2)),
     case(fr.VeRA(2, dropout=0.1), WIDE, None, ROWS),
     case(fr.LoRA(2, init="pissa"), WIDE, None, ROWS, dtypes=REAL[:2]),

@@ -100,12 +100,27 @@ def test_members_draw_apart_and_keep_their_own_state():
     assert originals[1]["weight_u"].shape == (3, 6)
 
 
-def test_an_unclaimed_stack_draws_a_warning(recwarn):
+def test_an_unclaimed_stack_is_refused(recwarn):
     fr.init(experts(3), {"weight": fr.Mask()})
     fr.init(nn.Conv2d(3, 3, 3), {"weight": fr.LoRA(2)})
     assert not recwarn
     for link in (fr.LoRA(2), fr.Quantize(4, layout=fr.Layout(1, 2))):
-        with pytest.warns(UserWarning, match=r"layout=fr.Layout\(1, 2, batch_dims=1\)"):
+        with pytest.raises(ValueError, match=r"layout=fr.Layout\(1, 2, batch_dims=1\)"):
             fr.init(experts(3), {"weight": link})
     with pytest.raises(ValueError, match="after batch_dims"):
         fr.init(experts(3), {"weight": fr.LoRA(2, layout=fr.Layout(0, 1, batch_dims=1))})
+
+
+@pytest.mark.parametrize("kind", ["Mixtral", "GptOss"])
+def test_the_error_gives_the_layout_of_fused_experts(kind):
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_local_experts": 4, "vocab_size": 9}
+    config = getattr(transformers, f"{kind}Config")(**sizes, num_hidden_layers=1, head_dim=2)
+    module = transformers.AutoModel.from_config(config).layers[0].mlp.experts
+    with pytest.raises(ValueError, match="layout=") as caught:
+        fr.init(module, {"down_proj": fr.LoRA(2)})
+    layout = fr.Layout(2, 1, batch_dims=1) if kind == "GptOss" else fr.Layout(1, 2, batch_dims=1)
+    assert f"Layout({layout.out_dim}, {layout.in_dim}, batch_dims=1)" in str(caught.value)
+    params, _ = fr.init(module, {"down_proj": fr.LoRA(2, layout=layout)})
+    assert params["down_proj_lora_A"].shape == (4, 2, 4)

@@ -13,7 +13,7 @@ import functional_reparam as fr
 from tests.pickles.training import Doubled
 
 PINNED = Path(__file__).with_name("public_api.txt")
-HOOKS = [name for name in vars(fr.Transform).get("__annotations__", ()) if name[0] != "_"]
+HOOKS = [name for name in inspect.get_annotations(fr.Transform) if name[0] != "_"]
 HOOKS += ["traits"]
 MANUAL = "\n".join(
     page.read_text("utf-8") for page in (Path(__file__).parent.parent / "docs").glob("*.md")

@@ -55,7 +55,7 @@ def resnet20():
 
 
 def small_resnet():
-    """A ResNet of transformers with 132 modules, on 8 images of 32 by 32."""
+    """A ResNet of transformers with 124 modules, on 8 images of 32 by 32."""
     import transformers
 
     sizes = {"embedding_size": 16, "hidden_sizes": [16, 32, 64, 128], "depths": [2, 2, 2, 2]}

@@ -27,6 +27,11 @@ class Objective:
     def __init__(
         self, f: Callable[..., Any], params: Any, kwargs: dict[str, Any], has_aux: bool, name: str
     ) -> None:
+        if torch.is_inference_mode_enabled() and torch.__version__ < "2.13":
+            raise RuntimeError(
+                "A gradient in inference mode needs torch 2.13, since torch's own grad gave zeros "
+                "there before. Use torch.no_grad() instead."
+            )
         self._f, self._kwargs, self._has_aux, self._name = f, kwargs, has_aux, name
         self.leaves, self.structure = flatten(params)
         self._check_leaves()

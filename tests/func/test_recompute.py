@@ -412,6 +412,7 @@ def test_a_python_result_of_eager_is_each_members_own():
         assert_close(vmap(lambda x: x[best(x)])(rows), torch.ones(3))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="there torch's grad needs autograd to be on")
 def test_eager_has_gradients_in_inference_mode():
     with torch.inference_mode():
         assert_close(

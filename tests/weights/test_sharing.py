@@ -53,7 +53,7 @@ def test_every_way_to_run_gives_the_formula(transforms, weights, tmp_path):
     assert_close(fr.materialize(module, originals, transforms)(X), expected)
 
     net = fr.as_module(module, fr.clone(originals), transforms)
-    assert net.state_dict().keys() == (params | buffers).keys()
+    assert {key.removesuffix("_is_original") for key in net.state_dict()} == set(params | buffers)
     for twin in (net, copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
         twin(X).sin().sum().backward()
         assert_close({key: value.grad for key, value in twin.originals()[0].items()}, gradients)

@@ -27,7 +27,7 @@ class Objective:
     def __init__(
         self, f: Callable[..., Any], params: Any, kwargs: dict[str, Any], has_aux: bool, name: str
     ) -> None:
-        if torch.is_inference_mode_enabled() and torch.__version__ < "2.13":
+        if torch.is_inference_mode_enabled() and private.BEFORE_2_13:
             raise RuntimeError(
                 "A gradient in inference mode needs torch 2.13, since torch's own grad gave zeros "
                 "there before. Use torch.no_grad() instead."

@@ -17,7 +17,7 @@ import torch
 
 HERE = Path(__file__).parent
 FILES = [*sorted(HERE.glob("test_*.py")), HERE.parent / "call" / "test_recurrent.py"]
-ROWS = ["masked step, narrow", "ResNet", "masked step, distilgpt2", "LoRA step, distilgpt2"]
+ROWS = ["narrow, as_module", "ResNet", "LoRA step, distilgpt2"]
 SECONDS_FOR_A_FILE, SECONDS_FOR_THE_BENCHMARK = 100, 150
 
 

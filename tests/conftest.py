@@ -15,9 +15,11 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
     torch.set_grad_enabled(True)  # So that one failure cannot spread.
+    # torch compiles all callable objects through one function, with one limit of 8 recompilations.
+    torch.compiler.reset()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -295,7 +295,6 @@ def test_a_cache_that_train_empties_is_not_taken_from_the_dense_model(make):
 
 @pytest.mark.parametrize("name", ["a carry", "a counter", "a helper", "a nested list", "a tensor"])
 def test_a_compiled_call_loses_no_state(name):
-    torch.compiler.reset()
     case = holding(*STATE[name])
     before = snapshot(case.module)
     with pytest.raises(Exception, match="changes 'held'"):
@@ -305,7 +304,6 @@ def test_a_compiled_call_loses_no_state(name):
 
 
 def test_a_compiled_call_takes_a_cache_that_an_eager_call_has_shown():
-    torch.compiler.reset()
     case = holding(cached, empty_box)
     case.net()(X)
     case.check(X, net=torch.compile(case.net(), **COMPILE))

@@ -42,7 +42,6 @@ def test_derived_weights_go_through_functional_call(monkeypatch):
 
 @pytest.mark.parametrize("name", ["llama", "bert"])
 def test_transformers_compile_as_one_graph(name):
-    torch.compiler.reset()
     case, batch = Pruned(lambda: catalogue.build(name), []), catalogue.batch(name)
     compiled = torch.compile(case.net(), fullgraph=True, backend="eager")
     assert_close(compiled(**batch).logits, case.plain(**batch).logits)

@@ -21,11 +21,6 @@ from tests.call.helpers import (
 from tests.oracle import Pruned, mlp, score, snapshot
 
 
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
-
-
 def by_hand(params, buffers, x):
     hidden = torch.tanh(x @ (params["0.weight"] * buffers["0.weight_mask"]).T + params["0.bias"])
     return hidden @ (params["2.weight"] * buffers["2.weight_mask"]).T + params["2.bias"]

@@ -115,7 +115,6 @@ def test_per_sample_gradients(family):
 
 
 def test_compile():
-    torch.compiler.reset()
     case = Pruned(lambda: FAMILIES["gpt2"][0]().eval())
     net = case.net()
     compiled = torch.compile(

@@ -80,7 +80,6 @@ def test_every_way_to_run(layer, chain, tmp_path, monkeypatch):
     expected = derivatives(*before)
     assert_close(derivatives(*after), expected)
     fr.save(tmp_path / "file", *after)
-    torch.compiler.reset()
     for net in (
         fr.reparametrize(module, *fr.load(tmp_path / "file")),
         fr.as_module(module, *after),

@@ -330,7 +330,6 @@ def test_stand_ins_serve_any_function():
 
 
 def test_it_compiles_as_torchs():
-    torch.compiler.reset()
     mapped = vmap(grad(lambda x: x.sin().sum()))
     for f in (mapped, lambda x: vmap(torch.cos)(x)):
         assert_close(torch.compile(f, fullgraph=True, backend="aot_eager")(ROWS), ROWS.cos())

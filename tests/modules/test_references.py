@@ -102,14 +102,12 @@ def test_references_reach_the_derived_weights(route):
 
 @pytest.mark.parametrize("route", TRACEABLE)
 def test_references_under_compile(route):
-    torch.compiler.reset()
     case = Pruned(lambda: Indirect(*ROUTES[route]))
     case.check(X, net=torch.compile(case.net(), fullgraph=True, backend="eager"))
 
 
 @pytest.mark.parametrize("route", ["closure", "helper", "global"])
 def test_what_compile_cannot_redirect_is_refused_or_runs_outside_the_graph(route):
-    torch.compiler.reset()
     case = Pruned(lambda: Indirect(*ROUTES[route]))
     with pytest.raises(Exception, match="'route' refers back"):
         torch.compile(case.net(), fullgraph=True, backend="eager")(X)

@@ -290,7 +290,6 @@ def test_autocast_leaves_the_derivation_alone():
 
 @pytest.mark.parametrize(("name", "kind"), [("tied", "chain"), ("shared", "mask")])
 def test_compile_as_one_graph(name, kind):
-    torch.compiler.reset()
     make, batch = MODELS[name]
     net, model, originals, transforms = build(EVERY[kind], make, FEW[name])
     batches = [batch() for _ in range(3)]
@@ -305,7 +304,6 @@ def test_compile_as_one_graph(name, kind):
 @pytest.mark.parametrize("kind", ["mask", "spectral_norm"])
 @pytest.mark.parametrize("how", ["graph break", "blocks", "checkpoint", "checkpointed blocks"])
 def test_compile_in_pieces(how, kind):
-    torch.compiler.reset()
     net, model, originals, transforms = build(
         EVERY[kind], lambda: Blocks(depth=1), ["blocks.0.up.weight"]
     )
@@ -333,7 +331,6 @@ def test_export(name, training, strict):
 
 
 def test_a_stateful_block_is_not_one_graph():
-    torch.compiler.reset()
     net, *_ = build(fr.SpectralNorm())
     net.blocks[0].compile(backend="eager", fullgraph=True)
     with pytest.raises(RuntimeError, match="Compile the whole module"):
@@ -397,7 +394,6 @@ class Clamps(nn.Module):
 
 @pytest.mark.parametrize("kind", ["mask", "lora"])
 def test_what_a_forward_writes_lasts(kind):
-    torch.compiler.reset()
     net, model, originals, transforms = build(EVERY[kind], Clamps)
     plain, x = fr.materialize(model, originals, transforms), torch.randn(2, 6)
     before = fr.clone(originals)

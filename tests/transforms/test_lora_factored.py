@@ -381,7 +381,6 @@ def test_compile():
     def body(self, x):
         return self.second(self.first(x[None]) + x @ self.first.weight.T)
 
-    torch.compiler.reset()
     case = Case(Net(body))
     case.transforms["second.weight"] = fr.DoRA(2)
     case.params["second.weight_magnitude"] = torch.rand(3)
@@ -390,7 +389,6 @@ def test_compile():
 
 
 def test_compiled_per_sample_gradients_build_no_matrix():
-    torch.compiler.reset()
     case, x = Case(Net().requires_grad_(False)), torch.randn(6, 4, 7)
 
     def run(path):
@@ -412,7 +410,6 @@ def test_compiled_per_sample_gradients_build_no_matrix():
 
 
 def test_a_compiled_submodule():
-    torch.compiler.reset()
     case, x = Case(Net()), torch.randn(4, 7)
     expected = case.step(case.built, x)
     case.module.first.compile(backend="aot_eager")

@@ -259,7 +259,6 @@ def test_a_large_mask_compiled(backend):
         batched = wrap(vmap(grad(loss), (None, 1)))(params["weight"].detach(), masks)
         return value, torch.autograd.grad(value, params["weight"]), batched
 
-    torch.compiler.reset()
     compiled = results(ours, lambda f: torch.compile(f, fullgraph=True, backend=backend))
     assert_close(compiled, results(by_hand, lambda f: f))
 

@@ -68,7 +68,6 @@ def test_every_way_to_run_gives_the_formula(transforms, weights, tmp_path):
 
 @each_case
 def test_compile(transforms, weights):
-    torch.compiler.reset()
     module = model()
     params, buffers = originals = moved(module, transforms)
     for make in (fr.as_module, fr.reparametrize):

@@ -1,6 +1,5 @@
 """Packed models in onnxruntime."""
 
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ import functional_reparam as fr
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_packed_model_runs_in_onnxruntime_and_stays_small(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")  # It has no build for Python 3.15.
     layers = [nn.Linear(384, 384) for _ in range(3)]
     model, file = nn.Sequential(nn.Embedding(384, 384), *layers).eval(), tmp_path / "net.onnx"
     transforms = {

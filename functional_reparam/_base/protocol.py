@@ -326,6 +326,8 @@ class Transform:
         shown = [
             f"{field.name}={getattr(self, field.name)!r}"
             for field in sorted(dataclasses.fields(self), key=lambda field: field.kw_only is True)
-            if field.repr and getattr(self, field.name) != field.default
+            if field.repr
+            # The compiler cannot compare with MISSING on Python 3.15.
+            if field.default is dataclasses.MISSING or getattr(self, field.name) != field.default
         ]
         return f"{type(self).__name__}({', '.join(shown)})"

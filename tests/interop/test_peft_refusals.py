@@ -367,7 +367,13 @@ def test_a_parent_that_reads_the_weight_on_its_fast_path_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "field", [{"init_lora_weights": "pissa_niter_4"}, {"use_future": True}, {"future_config": [1]}]
+    "field",
+    [
+        {"init_lora_weights": "pissa_niter_4"},
+        {"use_future": True},
+        {"future_config": [1]},
+        {"gain": 2, "peft_version": "0.23.0"},
+    ],
 )
 def test_options_that_may_mean_another_model_are_refused(field, tmp_path):
     model, transforms = nn.Sequential(nn.Linear(2, 2)).requires_grad_(False), {"0.weight": LORA}
@@ -385,3 +391,18 @@ def test_a_layer_that_trains_on_the_modules_own_memory_is_saved(tmp_path):
     params["1.weight"] = buffers.pop("1.weight").add_(1).requires_grad_()
     to_peft(model, (params, buffers), transforms, tmp_path)
     assert_close(peft.PeftModel.from_pretrained(base, tmp_path)(x), model(x))
+
+
+def test_a_layer_whose_key_transformers_would_garble(tmp_path, monkeypatch):
+    """The dot in such a rule matches any letter, so it also rewrites the present name."""
+    from transformers import LlamaConfig, LlamaModel, conversion_mapping, core_model_loading
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    model = LlamaModel(LlamaConfig(num_hidden_layers=1, **sizes)).requires_grad_(False)
+    rules = [core_model_loading.WeightRenaming("0.ml.", "0.mlp.")]
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda model: rules)
+    transforms = {"layers.0.self_attn.q_proj.weight": LORA}
+    to_peft(model, fr.init(model, transforms), transforms, tmp_path)
+    transforms = {"layers.0.mlp.up_proj.weight": LORA}
+    with pytest.raises(ValueError, match=r"would drop 'layers\.0\.mlp\.up_proj"):
+        to_peft(model, fr.init(model, transforms), transforms, tmp_path)

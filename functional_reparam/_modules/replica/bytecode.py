@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..layers import is_stock
 
-_METADATA = ("dtype", "device", "shape", "size", "ndim", "dim", "numel", "requires_grad")
+METADATA = ("dtype", "device", "shape", "size", "ndim", "dim", "numel", "requires_grad")
 _PAST_AUTOGRAD = frozenset({"data", "detach", "init"})
 _NO_GRAD = frozenset({"no_grad", "inference_mode", "set_grad_enabled"})
 _NOISE = ("COPY", "EXTENDED_ARG", "PUSH_NULL", "PRECALL", "TO_BOOL", "NOT_TAKEN")
@@ -82,11 +82,11 @@ def reached_methods(classes: Iterable[type], entries: list[str]) -> Iterator[tup
 def _read(code: CodeType, no_grad: bool) -> Reading:
     names: set[str] = set()
     mutates = mutates_in_with = False
-    for each in _with_inner(code):
+    for each in with_inner(code):
         steps = steps_of(each)
         blocks = [e for e in dis.Bytecode(each).exception_entries if e.lasti]  # type: ignore[attr-defined]
         for step, after in pairwise([*steps, steps[-1]]):
-            if step.opcode in dis.hasname and after.argval not in _METADATA:
+            if step.opcode in dis.hasname and after.argval not in METADATA:
                 names.add(step.argval)
             if _mutates(step):
                 mutates = True
@@ -113,8 +113,9 @@ def steps_of(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in _NOISE]
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
+def with_inner(code: CodeType) -> Iterator[CodeType]:
+    """Yield this code, and that of the functions and comprehensions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)

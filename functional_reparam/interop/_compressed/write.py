@@ -26,8 +26,8 @@ def to_compressed_tensors(
     only: transformers unpacks the weights.
 
     Loading needs the compressed-tensors package, from 0.18 on for 3, 5, 6 and 7 bits. The files are
-    loaded once on trial, and reach the folder only if they give the same weights. Without that
-    package they are written unchecked, with a warning.
+    loaded once on trial, and reach the folder only if they give the same weights. So writing
+    needs that package too.
 
     Args:
         module: A transformers model.

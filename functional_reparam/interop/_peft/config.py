@@ -21,6 +21,7 @@ HEADS_OF_TASK: dict[str | None, tuple[str, ...]] = {
 }
 MERGE_IN_PEFT = "Merge the adapter into its model with peft's merge_and_unload() instead."
 
+_NEWEST_KNOWN = (0, 22)  # The release of peft whose options this file has judged.
 _NOT_IMPLEMENTED = (
     "alora_invocation_tokens arrow_config enable_lora kasa_config layer_replication "
     "megatron_config monteclora_config use_bdlora use_qalora velora_config"
@@ -182,11 +183,14 @@ class Config:
         return False
 
     @property
+    def release(self) -> tuple[int, ...]:
+        """The numbers in `peft_version`."""
+        return tuple(int(number) for number in re.findall(r"\d+", self.peft_version or "0")[:3])
+
+    @property
     def doubles_attention_output(self) -> bool:
         """Before 0.22, peft added the update of a MultiheadAttention's `out_proj` twice."""
-        version = self.peft_version or "0"
-        release = tuple(int(number) for number in re.findall(r"\d+", version)[:3])
-        return release < ((0, 21, 1) if "dev" in version else (0, 22))
+        return self.release < ((0, 21, 1) if "dev" in (self.peft_version or "") else (0, 22))
 
 
 def _listed(value: Any) -> list[Any]:
@@ -232,13 +236,14 @@ def parse_config(options: Any, file: str) -> tuple[Config, list[str]]:
         )
     known = {*followed, *_WITHOUT_EFFECT.split()}
     if unknown := sorted(name for name, value in options.items() if value and name not in known):
-        # This is how peft names the switches of its variants.
-        if variants := [n for n in unknown if n.startswith("use_") or n.endswith("_config")]:
+        # The peft that we know ignores them. A newer one may not, nor a fork that adds a variant.
+        switches = [n for n in unknown if n.startswith("use_") or n.endswith("_config")]
+        if variants := unknown if config.release[:2] > _NEWEST_KNOWN else switches:
             raise ValueError(
                 f"{file} has {variants}, which this library does not know and which may change the "
                 f"result. If they do not, delete them. {MERGE_IN_PEFT}"
             )
-        notes.append(f"{file} has the unknown fields {unknown}, which are ignored.")
+        notes.append(f"{file} has the unknown fields {unknown}, which peft ignores too.")
     return config, notes
 
 

@@ -15,7 +15,7 @@ from ..._base.protocol import Tensors
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
+PREFIX = "base_model.model."
 _SHARED = ("vera_A", "vera_B")  # They belong to the wrapper, and not to the model inside it.
 
 
@@ -72,7 +72,7 @@ def read_tensors(file: Path) -> Tensors:
         raise ValueError(
             f"{file} must hold a dict of tensors, as peft's save_pretrained writes it."
         )
-    return {key.removeprefix(_PREFIX): tensor for key, tensor in tensors.items()}
+    return {key.removeprefix(PREFIX): tensor for key, tensor in tensors.items()}
 
 
 def write(folder: Path, options: dict[str, Any], tensors: Tensors) -> None:
@@ -85,7 +85,7 @@ def write(folder: Path, options: dict[str, Any], tensors: Tensors) -> None:
         stage = Path(name)
         (stage / CONFIG).write_bytes(text.encode())
         named = {
-            ("base_model." if key in _SHARED else _PREFIX) + key: t for key, t in tensors.items()
+            ("base_model." if key in _SHARED else PREFIX) + key: t for key, t in tensors.items()
         }
         save_file(named, stage / WEIGHTS, metadata={"format": "pt"})
         shutil.copymode(stage / CONFIG, stage / WEIGHTS)  # safetensors ignores the umask.

@@ -16,6 +16,7 @@ from ...transforms import IA3, DoRA, LoRA, VeRA
 from . import files, parameters, patches, starts
 from . import layers as peft
 from .config import Config, selects
+from .direct_reads import CONTAINERS
 from .spelling import fuse_experts, respelled
 
 _FACTOR = re.compile(
@@ -215,8 +216,12 @@ class Reader:
             path
             for path in self.paths
             if f"{path}.lora_B.weight" not in untrained or self.config.use_dora
-            if not is_stock(type(self.layers[path.rpartition(".")[0]]))
+            if not self._is_in_a_stock_layer(path)
         ]
+
+    def _is_in_a_stock_layer(self, path: str) -> bool:
+        parent = type(self.layers[path.rpartition(".")[0]])
+        return is_stock(parent) and parent not in CONTAINERS
 
     def adapters(self, plan: Plan, started: Tensors) -> Tensors:
         """Take the adapter's tensors, under our keys and in our shapes."""

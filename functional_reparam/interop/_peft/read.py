@@ -15,8 +15,8 @@ from ..._originals.init import init
 from ..._weights.plan import Plan
 from . import diffusers, files, ties
 from .config import Config, parse_config
+from .direct_reads import refuse_direct_reads
 from .matching import Reader
-from .probing import refuse_direct_reads
 
 
 def from_peft(

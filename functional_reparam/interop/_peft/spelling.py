@@ -2,12 +2,14 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._base.protocol import Tensors
+from .files import PREFIX
 
 _OWNED = "lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|ia3_l|vera_lambda_[bd]|vera_[AB]"
 _NAMED = re.compile(
@@ -29,7 +31,8 @@ def respelled(tensors: Tensors, layers: dict[str, nn.Module], file: str) -> Tens
     renamings = _renamings(layers[""])
     for key, tensor in tensors.items():
         if named := _NAMED.fullmatch(key):
-            key = named["start"] + (named["end"] or "") * ("magnitude" not in named["start"])
+            end = "" if "magnitude" in named["start"] else named["end"] or ""
+            key = named["start"] + end
         elif _SAVED_WHOLE.search(key):
             plain = _SAVED_WHOLE.sub(".", key)
             key = key if plain in tensors else plain
@@ -40,6 +43,21 @@ def respelled(tensors: Tensors, layers: dict[str, nn.Module], file: str) -> Tens
         if found.setdefault(key, tensor) is not tensor:
             raise ValueError(f"{file} has {key!r} twice, as if of two adapters. Save one of them.")
     return found
+
+
+def refuse_garbled(keys: Iterable[str], layers: dict[str, nn.Module]) -> None:
+    """Raise for factors that peft would not load, since it takes their key for an older one."""
+    renamings = _renamings(layers[""])
+    for key in [key for key in keys if ".lora_" in key]:
+        renamed = PREFIX + key
+        for renaming in renamings:
+            renamed = renaming.rename_source_key(renamed)[0]
+        renamed = renamed.removeprefix(PREFIX)
+        if not key.endswith(renamed) and not _fits(renamed, layers):
+            raise ValueError(
+                f"peft would drop {key!r} when it loads the file, since a rule of transformers "
+                f"renames that key to {renamed!r}. Leave the layer out, or merge the adapter."
+            )
 
 
 def _renamings(module: nn.Module) -> list[Any]:

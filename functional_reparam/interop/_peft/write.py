@@ -22,7 +22,8 @@ from . import files, parameters, patches, starts, ties
 from . import layers as peft
 from .config import HEADS_OF_TASK
 from .describing import describe
-from .probing import refuse_direct_reads
+from .direct_reads import refuse_direct_reads
+from .spelling import refuse_garbled
 from .trained import changed_tensors, save_trained
 
 _PATCHES = (Shift, TrainableTokens)
@@ -63,8 +64,9 @@ def to_peft(
         folder: Where `adapter_config.json` and `adapter_model.safetensors` go. It is created.
         task_type: peft's name for the task, such as `"CAUSAL_LM"`, which `AutoPeftModel` needs.
         base_model: The base model's name or path to record, by default `module.name_or_path`.
-        example: A batch for the model. It is run only if the model's code may read an adapted
-            weight without calling its layer. By default it is transformers' `dummy_inputs`.
+        example: A batch for the model. A run on it shows whether the model reads an adapted weight
+            without calling its layer. By default it is transformers' `dummy_inputs`. Without
+            either, the model's code is searched for such reads.
 
     Raises:
         ValueError: When peft cannot express the model: other links, a tied target, a layer that it
@@ -121,6 +123,7 @@ def in_peft_form(
         n: s for path in adapters for n, s in peft.adapted_weights(path, layers[path]).items()
     }
     saved = _adapter_tensors(plan, tensors, stems, bare)
+    refuse_garbled(saved, layers)
     config = describe(adapters, {name: found[name] for name in bare}, layers)
     config = dataclasses.replace(config, task_type=task_type)
     if patched:

@@ -15,7 +15,9 @@ def sweep(description, jobs, verdict_of):
     """Print what is not right, and the counts. Return whether anything is wrong or raises."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("words", nargs="*", help="run only the names that contain one of these")
-    words = parser.parse_args().words
+    parser.add_argument("--jobs", nargs="+", choices=list(jobs), default=list(jobs))
+    options = parser.parse_args()
+    words, jobs = options.words, options.jobs
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()

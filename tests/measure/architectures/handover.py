@@ -8,8 +8,10 @@ import tempfile
 import traceback
 from pathlib import Path
 
+import peft
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 import functional_reparam as fr
 from tests.measure.architectures import catalogue
@@ -84,10 +86,35 @@ def halve(name):
     return compare(generated(small), expected)
 
 
+def to_peft(name):
+    """Put a trained LoRA on each linear layer but the head, and have peft and us read its file."""
+    model, batch = shaken(name).requires_grad_(False), catalogue.batch(name)
+    head = model.get_output_embeddings()
+    names = [
+        f"{path}.weight"
+        for path, layer in model.named_modules()
+        if isinstance(layer, (nn.Linear, Conv1D)) and layer is not head
+    ]
+    transforms = dict.fromkeys(names, fr.LoRA(2))
+    params, buffers = fr.init(model, transforms)
+    originals = {key: 0.1 * torch.randn_like(value) for key, value in params.items()}, buffers
+    expected = fr.materialize(model, originals, transforms)(**batch).logits
+    with tempfile.TemporaryDirectory() as folder:
+        fr.interop.to_peft(model, originals, transforms, folder)
+        again = fr.reparametrize(model, *fr.interop.from_peft(model, folder))(**batch).logits
+        try:
+            theirs = peft.PeftModel.from_pretrained(model, folder)
+        except ValueError as error:  # It has a list of layers that it does not adapt.
+            return f"refused: by peft, with {error!r:.300}"
+    verdict = compare(theirs(**batch).logits, expected)
+    return verdict if verdict != "right" else compare(again, expected)
+
+
 JOBS = {
     "one grid": lambda name: export(name, [fr.Quantize(4)]),
     "two grids": lambda name: export(name, [fr.Quantize(4), fr.Quantize(8, affine=True)]),
     "halve": halve,
+    "peft": to_peft,
 }
 
 

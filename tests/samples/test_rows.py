@@ -4,6 +4,7 @@ import collections
 import contextlib
 import gc
 import itertools
+import types
 import weakref
 
 import pytest
@@ -491,6 +492,43 @@ def test_a_compiled_call_takes_no_places_from_another_branch():
     compiled = torch.compile(lambda x: net(x), backend="eager")
     for model.flag in (False, True):
         assert_close(compiled(x), loop(model, originals, LORA, x), atol=1e-4, rtol=1e-4)
+
+
+IS_TURNED, OPTIONS, SETTINGS = False, {"turned": False}, types.SimpleNamespace(turned=False)
+
+
+def turned_by_a_global(m, x):
+    return turned_if(IS_TURNED, m, x)
+
+
+@pytest.mark.parametrize("place", ["a global", "a dict", "an object", "a closure", "the class"])
+def test_a_compiled_call_notices_a_setting_outside_the_module(place, monkeypatch):
+    class Own(Around):
+        turned = False
+
+    switch = [False]
+    model = Own(
+        {
+            "a global": lambda m, x: turned_by_a_global(m, x),
+            "a dict": lambda m, x: turned_if(OPTIONS["turned"], m, x),
+            "an object": lambda m, x: turned_if(SETTINGS.turned, m, x),
+            "a closure": lambda m, x: turned_if(switch[0], m, x),
+            "the class": lambda m, x: turned_if(m.turned, m, x),
+        }[place]
+    )
+    x, originals = torch.randn(N, N, N), stacked(model, LORA)
+    net = fr.reparametrize(model, originals, LORA, rows=ROWS)
+    expected = loop(model, originals, LORA, x)
+    net(x)
+    compiled = torch.compile(lambda x: net(x), backend="eager")
+    assert_close(compiled(x), expected, atol=1e-4, rtol=1e-4)
+    monkeypatch.setitem(globals(), "IS_TURNED", True)
+    monkeypatch.setitem(OPTIONS, "turned", True)
+    monkeypatch.setattr(SETTINGS, "turned", True)
+    switch[0] = True
+    if place == "the class":
+        Own.turned = True
+    assert_close(compiled(x), expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..._base.objects import ATOMS
 from ..._base.tensors import tensors_in
 from ..._base.torch_private import constant_while_tracing
 from ..._modules.survey import Survey
 from .places import Place, Places
+from .settings import hash_of_settings
 
 _MOST_KINDS, _MOST_PLACES = 1024, 200_000  # For one module.
 _MOST_CREDIT = 4
@@ -58,7 +58,7 @@ class Memory:
         """Keep places by the shapes of the layers' inputs, which is all that a graph can use."""
         if len(self._for_compiler) > _MOST_KINDS:
             self._for_compiler.clear()
-        key = kind, _settings(module)
+        key = kind, hash_of_settings(module)
         known = self._for_compiler.get(key, {})
         if known is None or places is None or any(known.get(k, p) != p for k, p in places.items()):
             self._for_compiler[key] = None
@@ -67,7 +67,7 @@ class Memory:
 
     def for_compiler(self, module: nn.Module, kind: Hashable) -> Places | None:
         """Return those places. If there are none, have the next eager calls traced."""
-        places = self._for_compiler.get((kind, _settings(module)))
+        places = self._for_compiler.get((kind, hash_of_settings(module)))
         if places is None:
             self._credit.clear()
         return places
@@ -97,22 +97,6 @@ def _as_constants(module: nn.Module, kind: Hashable) -> tuple[Any, ...] | None:
     memory = _LATEST.get(module)
     places = None if memory is None else memory.for_compiler(module, kind)
     return None if places is None else tuple((key, tuple(place)) for key, place in places.items())
-
-
-def _settings(module: nn.Module) -> int:
-    """Return a hash of the plain values in the modules, and in helpers such as their configs."""
-    holders: dict[int, Any] = {}
-    for each in module.modules():
-        for value in (each, *vars(each).values()):
-            if isinstance(getattr(value, "__dict__", None), dict):
-                holders[id(value)] = value
-    values = [value for holder in holders.values() for value in vars(holder).values()]
-    plain = [
-        value
-        for value in values
-        if type(value) in ATOMS or (type(value) in (tuple, list) and set(map(type, value)) <= ATOMS)
-    ]
-    return hash(repr(plain))
 
 
 def signature(value: Any) -> Hashable:

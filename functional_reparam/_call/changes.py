@@ -69,7 +69,8 @@ def lost_state_message(keys: list[str], training: bool) -> str:
     )
     return (
         f"This call changes the state {listing(keys)}, and the change would be lost. Pass "
-        f"return_updates=True and merge the result (buffers |= updates), or {other_way}."
+        f"return_updates=True and merge the result (buffers |= updates), or {other_way}. To "
+        "drop the change, name the state in discard=."
     )
 
 

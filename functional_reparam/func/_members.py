@@ -44,9 +44,11 @@ class Members:
         if not sizes:
             raise ValueError("There must be at least one tensor to map over, but in_dims has none.")
         if len(set(sizes)) > 1:
+            names = dict(zip(sizes, map(members.name, members.mapped()), strict=True))
             raise ValueError(
                 "All mapped tensors must have the same size in their mapped dimension, but the "
-                f"sizes are {sizes}."
+                f"sizes are {list(names)}, in {' and '.join(names.values())}. In in_dims, give "
+                "None for an argument that all members share."
             )
         return replace(members, dims=dims, numbers=range(sizes[0]))
 

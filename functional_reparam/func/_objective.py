@@ -52,6 +52,15 @@ class Objective:
                     "of it."
                 )
 
+    def members(self, in_dims: Any, batch: tuple[Any, ...]) -> Members:
+        """Return the members of the arguments that follow the parameters."""
+        if isinstance(in_dims, tuple) and len(in_dims) != len(batch):
+            raise ValueError(
+                f"in_dims has {len(in_dims)} entries, but {self._name} got {len(batch)} arguments "
+                "after params. All members share params, so in_dims has no entry for it."
+            )
+        return Members.of(in_dims, batch)
+
     def __call__(self, leaves: Sequence[Tensor], *member: Any) -> tuple[Tensor, Any]:
         output = self._f(self.structure.unflatten(leaves), *member, **self._kwargs)
         if self._has_aux and not (isinstance(output, (tuple, list)) and len(output) == 2):

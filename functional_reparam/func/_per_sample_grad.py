@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ._entry import outside_the_graph, require_callable
-from ._members import Members
 from ._objective import Objective
 from ._per_sample.call import Experience, PerSampleCall
 from ._per_sample.gradients import Gradients
@@ -44,7 +43,7 @@ def per_sample_grad(
 
     def of_each(params: Any, /, *batch: Any, **kwargs: Any) -> tuple[Gradients, Any]:
         objective = Objective(f, params, kwargs, has_aux, "per_sample_grad")
-        members = Members.of(in_dims, batch)
+        members = objective.members(in_dims, batch)
         call = PerSampleCall(objective, members, draws_for(randomness, len(members)), experience)
         gradients, output = call.gradients(members)
         call.finish("per_sample_grad", warned)

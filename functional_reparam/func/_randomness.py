@@ -96,7 +96,7 @@ class CallDraws:
         if self.word == "error" and any(each not in HOSTS for each in run.generators_used()):
             raise RuntimeError(
                 "The function draws random numbers, which randomness='error' forbids. Pass "
-                "randomness='different' or 'same' to vmap, or run the module in eval mode."
+                "randomness='different' or 'same', or run the module in eval mode."
             )
 
     def finish(self) -> None:

@@ -62,7 +62,7 @@ def sum_grad(
 
     def summed(params: Any, /, *batch: Any, **kwargs: Any) -> tuple[Any, Any]:
         objective = Objective(f, params, kwargs, has_aux, "sum_grad")
-        members, leaves = Members.of(in_dims, batch), objective.leaves
+        members, leaves = objective.members(in_dims, batch), objective.leaves
         draws = draws_for(randomness, len(members))
         call: MappedCall | PerSampleCall
         if max_norm is None:

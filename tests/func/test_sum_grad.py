@@ -138,6 +138,7 @@ def test_one_chunk_is_alive_at_a_time(max_norm):
         (lambda: sum_grad(torch.dot, max_norm=torch.nan), "max_norm must be a positive"),
         (lambda: sum_grad(torch.dot, randomness="any"), "randomness"),
         (lambda: sum_grad(loss)(case()[0], case(2)[1][0], case(3)[1][1]), r"same size.*\[2, 3\]"),
+        (lambda: sum_grad(torch.dot, (None, 0))(*torch.ones(2, 2)), "no entry for it"),
         (lambda: sum_grad(torch.mul)(torch.ones(2), torch.ones(3)), r"scalar, not .* \(2,\)"),
         (lambda: sum_grad(loss)({"m": torch.ones(1).bool()}, torch.ones(3)), r"params\['m'\]"),
         (lambda: sum_grad(loss)({}, torch.ones(3)), "holds no tensor"),

@@ -641,14 +641,18 @@ def averaged_modules() -> tuple[nn.Module, nn.Module] | None:
     )
 
 
+def dynamo_is_on() -> bool:
+    """Return whether dynamo traces this code, or will trace the functions that it calls."""
+    return torch.compiler.is_compiling() or _FRAME_CALLBACK() is not None
+
+
 def never_traced(function: _Function) -> _Function:
     """Do what `torch.compiler.disable` does, at no cost until dynamo is on."""
     disabled = torch._disable_dynamo(function)  # type: ignore[attr-defined]
 
     @functools.wraps(function, updated=())
     def either(*args: Any, **kwargs: Any) -> Any:
-        is_on = torch.compiler.is_compiling() or _FRAME_CALLBACK() is not None
-        return (disabled if is_on else function)(*args, **kwargs)
+        return (disabled if dynamo_is_on() else function)(*args, **kwargs)
 
     return either  # type: ignore[return-value]
 

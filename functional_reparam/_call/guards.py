@@ -10,9 +10,10 @@ from torch import nn
 from .._base import torch_private as private
 from .._base.errors import listing
 from .._base.protocol import Tensors
-from .._base.tensors import known_to_differ, tensors_in
+from .._base.tensors import known_to_differ
 from .._modules.survey import Survey
 from .escapes import class_reference, refuse_escaped, refuse_parameter_hooks
+from .valueless import meta_constants, refuse_meta_constants, refuse_meta_weights
 
 
 class Guard:
@@ -22,14 +23,14 @@ class Guard:
         self, survey: Survey, tensors: Tensors, arguments: object, method: str | None
     ) -> None:
         refuse_meta_weights(tensors, arguments)
-        is_traced = torch.compiler.is_dynamo_compiling()
-        problem = (
-            _while_tracing(survey.modules[0], method)
-            if is_traced
-            else survey.cached(class_reference, method)
-        )
+        if torch.compiler.is_dynamo_compiling():
+            problem, hollow = _while_tracing(survey.modules[0], method)
+        else:
+            problem, hollow = survey.cached(_problems_in_code, method)
         if problem:
             raise RuntimeError(problem)
+        if hollow:
+            refuse_meta_constants(survey, hollow, (tensors, arguments))
         self.survey, self.tensors, self.arguments = survey, tensors, arguments
         self.is_eager = not torch.compiler.is_compiling()
         if self.is_eager and torch.is_grad_enabled():
@@ -52,22 +53,15 @@ class Guard:
         return output
 
 
+def _problems_in_code(survey: Survey, method: str | None) -> tuple[str, tuple[str, ...]]:
+    return class_reference(survey, method), meta_constants(survey, method)
+
+
 @private.constant_while_tracing
-def _while_tracing(module: nn.Module, method: str | None) -> str:
+def _while_tracing(module: nn.Module, method: str | None) -> tuple[str, tuple[str, ...]]:
     survey = Survey(module)
     refuse_parameter_hooks(survey, {})
-    return class_reference(survey, method)
-
-
-def refuse_meta_weights(tensors: Tensors, arguments: object) -> None:
-    """Refuse meta weights for a real input. Some operators would return uninitialised memory."""
-    for key, tensor in tensors.items():
-        if tensor.is_meta and any(t.ndim and not t.is_meta for t in tensors_in(arguments)):
-            raise ValueError(
-                f"originals has {key!r} on the meta device, with no values, but the input is real. "
-                "Load or initialise the originals."
-            )
-        break  # Plan.check has seen to it that all are meta or none is.
+    return _problems_in_code(survey, method)
 
 
 def refuse_written(tensors: Tensors, versions: list[int]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from .._base.protocol import Tensors
+from .._base.torch_private import dynamo_is_on, never_traced
 from .._weights.plan import Plan
 from .compiled import TracedAttributes
 from .extension import Extension
@@ -24,6 +25,10 @@ def run_call(
 ) -> tuple[Any, Tensors]:
     """Call the module on checked originals. Return its output, and the originals that change."""
     extension, is_eager = extension or Extension(), not torch.compiler.is_compiling()
+    if is_eager and dynamo_is_on():
+        # Dynamo has given up on this function, as it does after an error. It would still trace
+        # the steps below, which must all be eager or all be traced.
+        return never_traced(run_call)(plan, tensors, options, args, kwargs, extension)
     guard = Guard(plan.survey, tensors, (args, kwargs), options.method)
     stage = Stage(plan, tensors, options, (args, kwargs), "call", extension)
     before: Any = (

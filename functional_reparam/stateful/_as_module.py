@@ -9,6 +9,7 @@ from .._base.layout import ASSUMED
 from .._base.protocol import Tensors
 from .._base.torch_private import BUFFERS, NON_PERSISTENT, PARAMETERS, is_compile_wrapper
 from .._call import refuse_parameter_hooks
+from .._call.valueless import meta_constants, refuse_meta_constants
 from .._call.writes import find_writes
 from .._modules.layers import statistics_of
 from .._modules.replica.references import References
@@ -38,8 +39,8 @@ def as_module(
 
     It is for whatever needs an `nn.Module`: DDP, `fully_shard`, a trainer. It is an instance of
     the class of `module`, with the same submodules, attributes and methods. Its `state_dict()` has
-    exactly the keys of `originals`, and its `originals()` method returns them as
-    `(params, buffers)`, and `load_originals(tensors)` copies some or all of them in. A call stores
+    the keys of `originals`, and markers if those are just a plain module's keys. `originals()`
+    returns `(params, buffers)`, and `load_originals(tensors)` copies some or all in. A call stores
     its own state updates. An attribute such as `layer.weight` is the derived weight;
     `get_parameter` gives what is stored. A write into the weight, as by `nn.init`, reaches the
     originals through the chain's inverse, or raises.
@@ -76,6 +77,7 @@ def as_module(
     plan, tensors = bind(module, originals, transforms)
     _refuse_unfit(plan)
     refuse_parameter_hooks(plan.survey, {})
+    refuse_meta_constants(plan.survey, meta_constants(plan.survey, None), tensors)
     survey, written = plan.survey, set(find_writes(plan.survey, None, plan.chains).parameters)
     tensors, borrowed = take_originals(plan, originals, tensors, written, frozen_as_parameters)
     markers = {name: torch.empty(0) for name, chain in plan.chains.items() if chain.links}

@@ -133,6 +133,14 @@ def test_a_graph_break_inside_the_module():
         case.check(torch.randn(2, 4), net=net)
 
 
+def test_a_compiled_call_after_one_that_was_refused():
+    case, x = Pruned(lambda: nn.Linear(4, 4)), torch.randn(2, 4)
+    hollow = case.net(*fr.to((case.params, case.buffers), "meta"))
+    with pytest.raises(ValueError, match="input is real"):
+        torch.compile(hollow, backend="eager")(x)
+    case.check(x, net=torch.compile(case.net(), backend="eager"))
+
+
 @pytest.mark.parametrize("kind", ["batch", "instance", "functional", "rebound"])
 def test_state_under_compile(kind):
     case, x = after_convolution(STATEFUL[kind]), torch.randn(5, 2, 6)

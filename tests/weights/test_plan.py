@@ -189,3 +189,51 @@ def test_parametrize_cached_is_refused():
     net = fr.reparametrize(layer, fr.init(layer, {}), {})
     with parametrize.cached(), pytest.raises(TypeError, match="cached"):
         net(torch.ones(2))
+
+
+class WithATable(nn.Module):
+    def __init__(self, wrap, unwrap):
+        super().__init__()
+        self.layer, self.unwrap = nn.Linear(4, 4), unwrap
+        self.table, self.unused = wrap(torch.randn(4, 4)), torch.ones(3)
+
+    def forward(self, x):
+        return self.layer(x) @ self.unwrap(self.table)
+
+
+def compiled(*three):
+    return torch.compile(fr.reparametrize(*three), backend="eager")
+
+
+@pytest.mark.parametrize("make", [fr.reparametrize, fr.as_module, compiled])
+@pytest.mark.parametrize(
+    "place",
+    [
+        (lambda t: t, lambda t: t),
+        (lambda t: [t], lambda t: t[0]),
+        (lambda t: {0: t}, lambda t: t[0]),
+    ],
+    ids=["attribute", "list", "dict"],
+)
+def test_a_constant_of_a_module_that_was_built_on_the_meta_device(place, make):
+    """torch's product with a meta tensor returns uninitialised memory."""
+    model, x = WithATable(*place), torch.randn(4, 4)
+    with torch.device("meta"):
+        hollow = WithATable(*place)
+    with pytest.raises(ValueError, match=r"'table' is on the meta device.*fr\.skeleton"):
+        make(hollow, fr.init(model, {}), {})(x)
+    assert make(hollow, fr.init(hollow, {}), {})(x.to("meta")).shape == (4, 4)
+    hollow.table = model.table
+    torch.testing.assert_close(make(hollow, fr.init(model, {}), {})(x), model(x))
+
+
+def test_a_meta_constant_that_the_originals_hold():
+    def same(tensor):
+        return tensor
+
+    model, x, transforms = WithATable(same, same), torch.randn(4, 4), {"table": ()}
+    with torch.device("meta"):
+        hollow = WithATable(same, same)
+    for make in (fr.reparametrize, fr.as_module, compiled):
+        net = make(hollow, fr.init(model, transforms), transforms)
+        torch.testing.assert_close(net(x), model(x))

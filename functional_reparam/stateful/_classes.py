@@ -28,6 +28,7 @@ from .._modules.unsupported import PART
 from .._weights.deferred.weight import Deferred
 from ._forwards import OWN_FORWARD, acting_forward, as_call, own_forward, value_of
 from ._frames import ModuleState, current_frame, lost_write
+from ._markers import marking_alone, requiring_marks_alone
 from ._records import as_record, from_record
 from ._storage import METHODS
 from ._tracing import traced_weight
@@ -103,6 +104,9 @@ def _new_subclass(base: Any, recipe: Recipe) -> Any:
         body["save_pretrained"] = saving_originals(base.save_pretrained)
     if recipe.is_root:
         body["buffers"] = refusing_averages(base.buffers)
+    else:
+        body["state_dict"] = marking_alone(base.state_dict)
+        body["load_state_dict"] = requiring_marks_alone(base.load_state_dict)
     if issubclass(base, torch.fx.GraphModule):
         body |= _for_a_graph(base)
     try:

@@ -4,7 +4,9 @@ Most chains add a key, which tells the two apart. If none does, each transformed
 marker beside it.
 """
 
-from collections.abc import Iterable, Mapping
+import copy
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -56,15 +58,64 @@ def require_originals(
     if not given or any(prefix + key in state for key in added):
         return
     if unclear := [key for key in given if not _is_unchanged(held[key], state[prefix + key])]:
-        raise ValueError(
-            f"Nothing shows whether the state dict holds {listing(unclear)} as weights or as the "
-            "originals that they are derived from. If it is from fr.as_module, load it with "
-            "net.load_originals(state_dict). If it is a plain model's, load it into the plain "
-            "module before fr.init, or use fr.assign."
-        )
+        raise _unclear(unclear, "net.load_originals(state_dict)")
     for key in needing_markers(root):
         if key in given:
             state[prefix + key + SUFFIX] = torch.ones((), dtype=torch.bool)
+
+
+def marking_alone(state_dict: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a submodule's `state_dict`, which adds the markers that the whole can do without."""
+
+    @functools.wraps(state_dict)
+    def marked(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = state_dict(self, *args, **kwargs)
+        if not args and kwargs.get("destination") is None:  # No parent is asking.
+            for key in _unmarked(self):
+                state[kwargs.get("prefix", "") + key + SUFFIX] = torch.ones((), dtype=torch.bool)
+        return state
+
+    return marked
+
+
+def requiring_marks_alone(load_state_dict: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a submodule's `load_state_dict`, which asks for those markers."""
+
+    @functools.wraps(load_state_dict)
+    def load(self: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        held, state = _unmarked(self), copy.copy(state_dict)
+        for key in held.keys() & state.keys():
+            if key + SUFFIX in state:
+                del state[key + SUFFIX]  # type: ignore[attr-defined]
+            elif not _is_unchanged(held[key], state[key]):
+                raise _unclear([key], "net.load_originals, under the keys that it has in net")
+        return load_state_dict(self, state, *args, **kwargs)
+
+    return load
+
+
+def _unmarked(module: nn.Module) -> dict[str, Tensor]:
+    """Return the originals of a submodule whose state dict could pass for a plain one's."""
+    alike, added = _keys(chains_in(module))
+    if added:
+        return {}
+    found = {}
+    for path, each in module.named_modules():
+        sites = vars(each)[PART].sites if PART in vars(each) else {}
+        for attribute, site in sites.items():
+            name = site.weight.chain.name
+            is_stored_here = name in alike and site.stores[name] == (None, attribute)
+            if is_stored_here and not hasattr(each, attribute + SUFFIX):
+                found[f"{path}.{attribute}".lstrip(".")] = site.stored(each, name)
+    return found
+
+
+def _unclear(keys: list[str], loader: str) -> ValueError:
+    return ValueError(
+        f"Nothing shows whether the state dict holds {listing(keys)} as weights or as the "
+        f"originals that they are derived from. If it is from fr.as_module, load it with {loader}. "
+        "If it is a plain model's, load it into the plain module before fr.init, or use fr.assign."
+    )
 
 
 def _is_unchanged(held: Tensor, given: Any) -> bool:

@@ -57,6 +57,26 @@ def test_another_chains_key_tells_the_two_apart():
     assert_close(other(X), net(X))
 
 
+@pytest.mark.parametrize("path", ["0", "0.0"])
+def test_a_part_with_the_same_keys_does_not_mix_though_the_whole_has_others(path):
+    def build():
+        plain = nn.Sequential(nn.Sequential(nn.Linear(4, 4)), nn.Linear(4, 4))
+        transforms = {"0.0.weight": constraints.positive, "1.weight": fr.Mask()}
+        net = fr.as_module(plain, fr.init(plain, transforms), transforms)
+        return plain.get_submodule(path), net.get_submodule(path), net
+
+    (plain, part, net), (_, other, other_net) = build(), build()
+    with pytest.raises(RuntimeError, match="weight_is_original"):
+        plain.load_state_dict(part.state_dict())
+    with pytest.raises(ValueError, match="load_originals"):
+        other.load_state_dict(plain.state_dict())
+    other.load_state_dict(saved := part.state_dict())
+    assert_close(other(X), part(X))
+    assert saved.keys() == part.state_dict().keys()
+    other_net.load_state_dict(net.state_dict())
+    assert_close(other_net(X), net(X))
+
+
 @pytest.mark.parametrize("link", [fr.Mask(), fr.Quantize(4)], ids=repr)
 @pytest.mark.parametrize("saved", ["0", "0.bert"])
 def test_from_pretrained_refuses_the_originals(saved, link, tmp_path):

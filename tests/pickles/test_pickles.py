@@ -20,7 +20,7 @@ HERE = Path(__file__).parent
 PUBLIC = [fr, fr.compress, fr.func, fr.interop, fr.prune, fr.testing]
 
 
-@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0"])
+@pytest.fixture(params=["0.1.0", "0.2.0", "0.3.0", "0.4.0"])
 def release(request):
     return request.param
 

@@ -629,8 +629,13 @@ def fx_tracer() -> Any:
 
 
 def averaged_modules() -> tuple[nn.Module, nn.Module] | None:
-    """Return the average and its source, if `AveragedModel` asks the caller in order to average."""
-    frame = sys._getframe(2)
+    """Return the average and its source, if `AveragedModel` asks the caller in order to average.
+
+    It may ask through the modules that contain the caller.
+    """
+    frame: Any = sys._getframe(2)
+    while frame.f_globals is vars(nn.modules.module) and frame.f_back is not None:
+        frame = frame.f_back
     if frame.f_code is not swa_utils.AveragedModel.update_parameters.__code__:
         return None
     average = frame.f_locals["self"]

@@ -103,7 +103,7 @@ def _new_subclass(base: Any, recipe: Recipe) -> Any:
     if hasattr(base, "save_pretrained"):
         body["save_pretrained"] = saving_originals(base.save_pretrained)
     if recipe.is_root:
-        body["buffers"] = refusing_averages(base.buffers)
+        body["named_modules"] = refusing_averages(base.named_modules)
     else:
         body["state_dict"] = marking_alone(base.state_dict)
         body["load_state_dict"] = requiring_marks_alone(base.load_state_dict)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -70,19 +70,27 @@ def _require_saved_by_transformers(module: nn.Module) -> None:
         )
 
 
-def refusing_averages(inherited: Any) -> Callable[..., Iterator[Tensor]]:
-    """Return a `buffers` that raises when torch's `AveragedModel` would average changed masks."""
+def refusing_averages(inherited: Any) -> Callable[..., Any]:
+    """Return a `named_modules` that raises when `AveragedModel` would average changed masks.
+
+    No other method hears of it when a module around this one is averaged.
+    """
 
     @functools.wraps(inherited)
-    def buffers(self: nn.Module, recurse: bool = True) -> Iterator[Tensor]:
+    def named_modules(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         pair = None if torch.compiler.is_compiling() else averaged_modules()
-        if pair is not None and pair[0] is self:
-            for (key, average), new in zip(self.named_buffers(), inherited(pair[1]), strict=False):
-                if average.dtype == torch.bool and differs(average, new.to(average.device)):
-                    raise ValueError(
-                        f"AveragedModel would average the mask {key!r}, which has changed. No "
-                        "entry would ever turn off, which undoes pruning. Pass use_buffers=False."
-                    )
-        return inherited(self, recurse)  # type: ignore[no-any-return]
+        if pair is not None:
+            _refuse_changed_masks(self, *pair)
+        return inherited(self, *args, **kwargs)
 
-    return buffers
+    return named_modules
+
+
+def _refuse_changed_masks(net: nn.Module, average: nn.Module, source: nn.Module) -> None:
+    masks = {id(buffer) for buffer in net.buffers() if buffer.dtype == torch.bool}
+    for (key, old), new in zip(average.named_buffers(), source.buffers(), strict=False):
+        if id(old) in masks and differs(old, new.to(old.device)):
+            raise ValueError(
+                f"AveragedModel would average the mask {key!r}, which has changed. No entry would "
+                "ever turn off, which undoes pruning. Pass use_buffers=False."
+            )

@@ -127,13 +127,17 @@ def test_averaging_parameters_alone_keeps_masks_and_norms():
     assert torch.linalg.matrix_norm(weight, 2).item() == pytest.approx(1, abs=0.01)
 
 
-def test_averaging_masks_that_change_is_refused():
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_averaging_masks_that_change_is_refused(depth):
     net, pruner = built(0.0)
-    average = AveragedModel(net, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=True)
+    whole = net
+    for _ in range(depth):
+        whole = torch.nn.Sequential(torch.nn.BatchNorm1d(2), whole)
+    average = AveragedModel(whole, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=True)
     for _ in range(2):
-        average.update_parameters(net)
+        average.update_parameters(whole)
     with pytest.raises(ValueError, match=r"average the mask .*use_buffers=False"):
-        looped(net, pruner, lambda: average.update_parameters(net))
+        looped(net, pruner, lambda: average.update_parameters(whole))
 
 
 def test_the_callback_notices_averaged_buffers():

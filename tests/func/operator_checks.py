@@ -16,13 +16,13 @@ LAYERS = """scaled_dot_product_attention embedding embedding_bag hardsigmoid glu
     layer_norm batch_norm instance_norm dropout dropout2d dropout3d"""
 OTHERS = """linalg.det linalg.slogdet logdet linalg.solve linalg.solve_ex linalg.tensorsolve
     linalg.householder_product cdist native_layer_norm native_batch_norm select_scatter tril triu
-    bernoulli multinomial normal uniform exponential randn_like nn.RNN nn.GRU nn.LSTM nn.RNNCell
-    nn.GRUCell nn.LSTMCell nn.MultiheadAttention"""
+    index_fill linalg.pinv roll bernoulli multinomial normal uniform exponential randn_like nn.RNN
+    nn.GRU nn.LSTM nn.RNNCell nn.GRUCell nn.LSTMCell nn.MultiheadAttention"""
 NAMES = [f"nn.functional.{name}" for name in LAYERS.split()] + OTHERS.split()
 CHECKS = ["values", "strides", "autocast", "gradients", "recomputed", "higher_derivatives"]
 # Torch has no samples for these. The other files of this folder test them.
 WITHOUT_SAMPLES = """_grouped_mm _nested_tensor_from_mask_left_aligned _pack_padded_sequence
-    _pad_packed_sequence _weight_norm orgqr rrelu"""
+    _pad_packed_sequence _weight_norm as_strided_ orgqr rrelu"""
 
 
 @pytest.mark.parametrize("name", NAMES)

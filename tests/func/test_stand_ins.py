@@ -269,3 +269,26 @@ def test_a_stack_of_wide_masked_layers(shape):
     gradients = [torch.autograd.grad(each.sin().sum(), weights)[0] for each in (found, expected)]
     assert_close((found, gradients[0]), (expected, gradients[1]))
     assert gradients[0].is_contiguous()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x.sum().roll(1),
+        lambda x: torch.roll(x[0], shifts=2),
+        lambda x: torch.ones(3).index_fill(0, torch.tensor([1]), x[0]),
+    ],
+    ids=["roll", "roll by keyword", "index_fill"],
+)
+def test_operators_whose_batching_rule_gives_other_members_values(f):
+    rows = torch.randn(3, 3)
+    assert_close(fr.func.vmap(f)(rows), torch.stack([f(row) for row in rows]))
+
+
+def test_new_strides_in_place_are_left_to_a_loop():
+    def f(x):
+        return x.clone().as_strided_((2, 2), (1, 1))
+
+    rows = torch.randn(3, 3)
+    with pytest.warns(UserWarning, match="as_strided_"):
+        assert_close(vmap(f)(rows), looped(f, rows))

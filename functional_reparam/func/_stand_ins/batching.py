@@ -20,6 +20,43 @@ def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
 
 
+def _index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+    """Choose by a mask.
+
+    Torch's rule writes all members' values into a shared input, and gives a shared value no
+    gradient.
+    """
+    is_filled = torch.zeros_like(input, dtype=torch.bool).index_fill(dim, index, True)
+    return torch.where(is_filled, value.to(input), input)
+
+
+def _fills_with_a_tensor(input: Tensor, dim: int, index: Tensor, value: Any) -> bool:
+    return isinstance(value, Tensor) and _is_batched(input, index, value)
+
+
+def _pinv_of_nothing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Give the empty result the tolerances' batch dimension, which torch's leaves out."""
+    return input.mT + sum(tolerance.sum() for tolerance in tensors_in((args, kwargs)))
+
+
+def _is_empty_with_batched_tolerance(input: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return not input.numel() and _is_batched(*args, **kwargs)
+
+
+def _roll_a_scalar(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Return a copy. Torch's rule hands each member's value on to another member."""
+    return input.clone()
+
+
+def _is_batched_scalar(input: Tensor, *args: Any, **kwargs: Any) -> bool:
+    return input.ndim == 0 and _is_batched(input)
+
+
+def _refuse_new_strides(*args: Any, **kwargs: Any) -> Tensor:
+    """Raise, so that the members loop. Torch's `vmap` ignores the call."""
+    raise RuntimeError("vmap has no rule for as_strided_. Use as_strided.")
+
+
 def _is_no_matrix(input: Tensor, *args: Any, **kwargs: Any) -> bool:
     """Return whether torch would take the members for rows, where a loop raises."""
     return input.ndim < 2 and _is_batched(input)
@@ -29,5 +66,11 @@ _TRIANGLES = torch.tril, torch.triu, Tensor.tril, Tensor.triu
 REPLACEMENTS: dict[Any, StandIn] = {
     torch.select_scatter: StandIn(_select_scatter, _is_batched),
     Tensor.select_scatter: StandIn(_select_scatter, _is_batched),
+    torch.index_fill: StandIn(_index_fill, _fills_with_a_tensor),
+    Tensor.index_fill: StandIn(_index_fill, _fills_with_a_tensor),
+    torch.linalg.pinv: StandIn(_pinv_of_nothing, _is_empty_with_batched_tolerance),
+    torch.roll: StandIn(_roll_a_scalar, _is_batched_scalar),
+    Tensor.roll: StandIn(_roll_a_scalar, _is_batched_scalar),
+    Tensor.as_strided_: StandIn(_refuse_new_strides, _is_batched, is_checked=False),
     **{func: StandIn(func, _is_no_matrix) for func in _TRIANGLES},
 }

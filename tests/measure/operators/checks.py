@@ -48,9 +48,14 @@ class Case:
         return [each for each in tree_leaves(self.function(*args, **kwargs)) if is_dense(each)]
 
     def batches(self):
-        """Yield stacks and their dimensions: of all tensors, of the first, and of all others."""
+        """Yield stacks and their dimensions: of all tensors, of the first, and of all others.
+
+        With three or four tensors, each is also stacked alone.
+        """
         count = len(self.tensors)
         patterns = [(0,) * count, (0, *[None] * (count - 1)), (None, *[0] * (count - 1))]
+        if count in (3, 4):
+            patterns += [tuple(0 if i == j else None for j in range(count)) for i in range(count)]
         for dims in dict.fromkeys(patterns if count else []):
             if 0 in dims:
                 pairs = zip(self.tensors, dims, strict=True)

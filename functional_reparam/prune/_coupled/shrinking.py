@@ -41,7 +41,8 @@ def shrink(
         transforms: Its transforms.
         groups: What `groups` returned for the module.
         config: For a transformers model: the entries of its config that change, as a dict, or a
-            whole new config. If `from_pretrained` would not give this very model, it warns.
+            whole new config. It is refused if `from_pretrained` would load a model with other
+            outputs. If loading would fail, it only warns.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))

@@ -628,7 +628,7 @@ def fx_tracer() -> Any:
     return None
 
 
-def averaged_modules() -> tuple[nn.Module, nn.Module] | None:
+def averaging() -> tuple[swa_utils.AveragedModel, nn.Module] | None:
     """Return the average and its source, if `AveragedModel` asks the caller in order to average.
 
     It may ask through the modules that contain the caller.
@@ -639,11 +639,7 @@ def averaged_modules() -> tuple[nn.Module, nn.Module] | None:
     if frame.f_code is not swa_utils.AveragedModel.update_parameters.__code__:
         return None
     average = frame.f_locals["self"]
-    return (
-        (average.module, frame.f_locals["model"])
-        if average.use_buffers and average.n_averaged
-        else None
-    )
+    return (average, frame.f_locals["model"]) if average.n_averaged else None
 
 
 def dynamo_is_on() -> bool:

@@ -21,7 +21,7 @@ from .._weights.derive import Weight, weights_of
 from .._weights.plan import Plan, bind
 from ._classes import convert
 from ._frames import Calls, ModuleState, lost_write
-from ._markers import mark, needing_markers
+from ._markers import mark
 from ._sites import Site
 from ._storage import METHODS, RootLedger, keep_ledger, take_originals
 
@@ -93,9 +93,7 @@ def as_module(
         vars(twins[0])[PART].read_buffers[key] = twins[index] if index else None, attribute
     _point_optimizers_at_originals(plan, twins, markers, tensors)
     _refuse_kept(twins, markers)
-    for key in needing_markers(twins[0]):
-        index, attribute = _place(plan, key)
-        mark(twins[index], attribute, tensors[key])
+    mark(twins[0])
     keep_ledger(twins[0], RootLedger(keys=list(tensors), repeats=repeats, borrowed=borrowed))
     root: nn.Module = twins[0]
     return root

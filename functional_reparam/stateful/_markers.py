@@ -6,7 +6,7 @@ marker beside it.
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .._base.errors import listing
 from .._base.tensors import is_same
-from .._base.torch_private import has_values, is_dtensor
+from .._base.torch_private import BUFFERS, has_values, is_dtensor
 from .._modules.unsupported import PART
 from .._weights.chain import Chain
 
@@ -40,13 +40,31 @@ def _keys(chains: Iterable[Chain]) -> tuple[set[str], set[str]]:
 
 
 def needing_markers(root: nn.Module) -> list[str]:
-    """Return the keys to mark."""
+    """Return the keys that have a marker in the root's state dict."""
     alike, added = _keys(chains_in(root))
     return [] if added else sorted(alike)
 
 
-def mark(holder: nn.Module, attribute: str, like: Tensor) -> None:
-    holder.register_buffer(attribute + SUFFIX, torch.ones((), dtype=torch.bool, device=like.device))
+def mark(root: nn.Module) -> None:
+    """Add the markers. Where only a submodule's state dict needs one, it is no buffer."""
+    is_needed = bool(needing_markers(root))
+    alike, _ = _keys(chains_in(root))
+    for _, holder, attribute, tensor in list(_stored(root, alike)):
+        if is_needed:
+            marker = torch.ones((), dtype=torch.bool, device=tensor.device)
+            holder.register_buffer(attribute + SUFFIX, marker)
+        else:  # torch.distributed.checkpoint looks up each key of a state dict.
+            vars(holder)[attribute + SUFFIX] = True
+
+
+def _stored(module: nn.Module, names: set[str]) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
+    """Yield the key, holder, attribute and tensor of each of these originals inside a module."""
+    for path, each in module.named_modules():
+        sites = vars(each)[PART].sites if PART in vars(each) else {}
+        for attribute, site in sites.items():
+            name = site.weight.chain.name
+            if name in names and site.stores[name] == (None, attribute):
+                yield f"{path}.{attribute}".lstrip("."), each, attribute, site.stored(each, name)
 
 
 def require_originals(
@@ -70,9 +88,10 @@ def marking_alone(state_dict: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(state_dict)
     def marked(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         state = state_dict(self, *args, **kwargs)
-        if not args and kwargs.get("destination") is None:  # No parent is asking.
+        is_part_of_more = args or kwargs.get("prefix") or kwargs.get("destination") is not None
+        if not is_part_of_more:
             for key in _unmarked(self):
-                state[kwargs.get("prefix", "") + key + SUFFIX] = torch.ones((), dtype=torch.bool)
+                state[key + SUFFIX] = torch.ones((), dtype=torch.bool)
         return state
 
     return marked
@@ -97,17 +116,11 @@ def requiring_marks_alone(load_state_dict: Callable[..., Any]) -> Callable[..., 
 def _unmarked(module: nn.Module) -> dict[str, Tensor]:
     """Return the originals of a submodule whose state dict could pass for a plain one's."""
     alike, added = _keys(chains_in(module))
-    if added:
-        return {}
-    found = {}
-    for path, each in module.named_modules():
-        sites = vars(each)[PART].sites if PART in vars(each) else {}
-        for attribute, site in sites.items():
-            name = site.weight.chain.name
-            is_stored_here = name in alike and site.stores[name] == (None, attribute)
-            if is_stored_here and not hasattr(each, attribute + SUFFIX):
-                found[f"{path}.{attribute}".lstrip(".")] = site.stored(each, name)
-    return found
+    return {
+        key: tensor
+        for key, holder, attribute, tensor in _stored(module, set() if added else alike)
+        if attribute + SUFFIX not in vars(holder)[BUFFERS]
+    }
 
 
 def _unclear(keys: list[str], loader: str) -> ValueError:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from .._base.tensors import differs
-from .._base.torch_private import averaged_modules
+from .._base.torch_private import averaging
 from .._modules.unsupported import PART
 from ._markers import chains_in
 
@@ -78,7 +79,7 @@ def refusing_averages(inherited: Any) -> Callable[..., Any]:
 
     @functools.wraps(inherited)
     def named_modules(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        pair = None if torch.compiler.is_compiling() else averaged_modules()
+        pair = None if torch.compiler.is_compiling() else averaging()
         if pair is not None:
             _refuse_changed_masks(self, *pair)
         return inherited(self, *args, **kwargs)
@@ -86,11 +87,21 @@ def refusing_averages(inherited: Any) -> Callable[..., Any]:
     return named_modules
 
 
-def _refuse_changed_masks(net: nn.Module, average: nn.Module, source: nn.Module) -> None:
-    masks = {id(buffer) for buffer in net.buffers() if buffer.dtype == torch.bool}
-    for (key, old), new in zip(average.named_buffers(), source.buffers(), strict=False):
-        if id(old) in masks and differs(old, new.to(old.device)):
+def _refuse_changed_masks(net: Any, average: AveragedModel, source: nn.Module) -> None:
+    """Raise if a fixed mask of `net` is among what is averaged, and differs from its source."""
+    links = [link for chain in chains_in(net) for link in chain.links if link.traits.mask]
+    keys = {link.keys[link.traits.mask] for link in links}  # type: ignore[index]
+    held = [*net.named_parameters(), *net.named_buffers()]
+    masks = {id(t) for key, t in held if key in keys or t.dtype == torch.bool}
+    pairs = list(zip(average.module.named_parameters(), source.parameters(), strict=False))
+    if average.use_buffers:
+        pairs += zip(average.module.named_buffers(), source.buffers(), strict=False)  # type: ignore[arg-type]
+    for (key, old), new in pairs:
+        if id(old) in masks and not old.requires_grad and differs(old, new.to(old.device)):
+            more = ""
+            if isinstance(old, nn.Parameter):
+                more = ", and make this mask a buffer with as_module(frozen_as_parameters=False)"
             raise ValueError(
-                f"AveragedModel would average the mask {key!r}, which has changed. No entry would "
-                "ever turn off, which undoes pruning. Pass use_buffers=False."
+                f"AveragedModel would average the mask {key!r}, which has changed. Its pruned "
+                f"entries would not be zeros, which undoes pruning. Pass use_buffers=False{more}."
             )

@@ -22,7 +22,7 @@ NAMES = [f"nn.functional.{name}" for name in LAYERS.split()] + OTHERS.split()
 CHECKS = ["values", "strides", "autocast", "gradients", "recomputed", "higher_derivatives"]
 # Torch has no samples for these. The other files of this folder test them.
 WITHOUT_SAMPLES = """_grouped_mm _nested_tensor_from_mask_left_aligned _pack_padded_sequence
-    _pad_packed_sequence _weight_norm as_strided_ orgqr rrelu"""
+    _pad_packed_sequence _weight_norm as_strided_ index_fill_ orgqr rrelu"""
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -292,3 +292,15 @@ def test_new_strides_in_place_are_left_to_a_loop():
     rows = torch.randn(3, 3)
     with pytest.warns(UserWarning, match="as_strided_"):
         assert_close(vmap(f)(rows), looped(f, rows))
+
+
+@pytest.mark.parametrize("name", ["index_fill", "index_fill_"])
+@pytest.mark.parametrize("value", [2.5, torch.tensor(2.5)])
+def test_index_fill_keeps_to_its_own_member(name, value):
+    def f(x, index):
+        return getattr(x.clone(), name)(0, index, value)
+
+    rows, indices = torch.randn(3, 3, 3), torch.tensor([[0], [-1], [-3]])
+    assert_close(vmap(f)(rows, indices), looped(f, rows, indices))
+    with pytest.raises(IndexError):
+        vmap(f)(rows, torch.tensor([[0], [3], [0]]))

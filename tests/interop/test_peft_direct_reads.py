@@ -49,7 +49,7 @@ class AliasOfABlock(Around):
 
 class Item(Around):
     def forward(self, x):
-        return x @ self.stack[1].weight
+        return self.head(x) @ self.stack[1].weight
 
 
 class Comprehension(Around):
@@ -113,6 +113,12 @@ def test_without_a_batch_the_code_names_it(kind, tmp_path):
     fr.interop.to_peft(*adapted(OnlyAsks), tmp_path)
     with pytest.raises(ValueError, match=f"may read the weight of .*'{READS[kind]}'"):
         fr.interop.from_peft(three[0], tmp_path)
+
+
+def test_an_item_of_one_list_is_no_other_layer(tmp_path):
+    model, transforms = Item().requires_grad_(False), {"head.weight": fr.LoRA(2)}
+    fr.interop.to_peft(model, fr.init(model, transforms), transforms, tmp_path)
+    assert fr.interop.from_peft(model, tmp_path)[1].keys() == transforms.keys()
 
 
 def test_a_batch_that_does_not_fit(tmp_path):

@@ -140,6 +140,23 @@ def test_averaging_masks_that_change_is_refused(depth):
         looped(net, pruner, lambda: average.update_parameters(whole))
 
 
+@pytest.mark.parametrize("as_parameter", [True, False])
+def test_a_real_mask_is_not_averaged_either(as_parameter):
+    layer, transforms = torch.nn.Linear(2, 2), {"weight": fr.Mask(real=True)}
+    net = fr.as_module(
+        layer, fr.init(layer, transforms), transforms, frozen_as_parameters=as_parameter
+    )
+    average = AveragedModel(net)
+    average.update_parameters(net)
+    net.load_originals({"weight_mask": torch.eye(2)})
+    if as_parameter:
+        with pytest.raises(ValueError, match="frozen_as_parameters=False"):
+            average.update_parameters(net)
+    else:
+        average.update_parameters(net)
+        assert torch.equal(average.module.weight != 0, torch.eye(2).bool())
+
+
 def test_the_callback_notices_averaged_buffers():
     net, pruner = built(0.0)
     with pytest.raises(ValueError, match="use_buffers=False"):

@@ -501,7 +501,9 @@ def turned_by_a_global(m, x):
     return turned_if(IS_TURNED, m, x)
 
 
-@pytest.mark.parametrize("place", ["a global", "a dict", "an object", "a closure", "the class"])
+@pytest.mark.parametrize(
+    "place", ["a global", "a dict", "an object", "a closure", "the class", "a nested attribute"]
+)
 def test_a_compiled_call_notices_a_setting_outside_the_module(place, monkeypatch):
     class Own(Around):
         turned = False
@@ -514,8 +516,10 @@ def test_a_compiled_call_notices_a_setting_outside_the_module(place, monkeypatch
             "an object": lambda m, x: turned_if(SETTINGS.turned, m, x),
             "a closure": lambda m, x: turned_if(switch[0], m, x),
             "the class": lambda m, x: turned_if(m.turned, m, x),
+            "a nested attribute": lambda m, x: turned_if(m.options["inner"].turned, m, x),
         }[place]
     )
+    model.options = {"inner": types.SimpleNamespace(turned=False)}
     x, originals = torch.randn(N, N, N), stacked(model, LORA)
     net = fr.reparametrize(model, originals, LORA, rows=ROWS)
     expected = loop(model, originals, LORA, x)
@@ -528,7 +532,21 @@ def test_a_compiled_call_notices_a_setting_outside_the_module(place, monkeypatch
     switch[0] = True
     if place == "the class":
         Own.turned = True
+    if place == "a nested attribute":
+        model.options["inner"].turned = True
     assert_close(compiled(x), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_global_that_the_forward_does_not_read_is_no_setting(monkeypatch):
+    class Logs(Around):
+        def log(self):
+            print(IS_TURNED)
+
+    model, x = Logs(lambda m, x: m.layer(x)), torch.randn(N, N, N)
+    net = fr.reparametrize(model, stacked(model, LORA), LORA, rows=ROWS)
+    expected = net(x)
+    monkeypatch.setitem(globals(), "IS_TURNED", True)
+    assert_close(torch.compile(net, fullgraph=True, backend="eager")(x), expected)
 
 
 @pytest.mark.parametrize(

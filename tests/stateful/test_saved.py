@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributions import constraints
 from torch.testing import assert_close
 
@@ -73,7 +74,8 @@ def test_a_part_with_the_same_keys_does_not_mix_though_the_whole_has_others(path
     other.load_state_dict(saved := part.state_dict())
     assert_close(other(X), part(X))
     assert saved.keys() == part.state_dict().keys()
-    other_net.load_state_dict(net.state_dict())
+    set_model_state_dict(other, get_model_state_dict(part))
+    other_net.load_state_dict(net.state_dict() | part.state_dict(prefix=f"{path}."))
     assert_close(other_net(X), net(X))
 
 

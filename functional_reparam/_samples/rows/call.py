@@ -19,13 +19,15 @@ from .batch import MixedBatch
 from .locators import Locator, NewRoute, Remembered, Traced
 from .members import Choice
 from .memory import Memory, memory_for, places_for_compiler, signature
+from .settings import hash_of_settings
 
 _Result = tuple[Any, Tensors]
 
 
 def can_compile(module: nn.Module, options: CallOptions, rows: Tensor, arguments: object) -> bool:
     """Return whether an eager call has found the places for a graph of this call."""
-    return places_for_compiler(module, _kind_of_call(module, options, rows, arguments)) is not None
+    kind = _kind_of_call(module, options, rows, arguments)
+    return places_for_compiler(module, options.method, kind) is not None
 
 
 def run_by_row(
@@ -74,7 +76,8 @@ def _kind_of_call(
 
 
 def _run_on_given_places(call: _Call) -> _Result:
-    return call.run(Locator(len(call.rows), places_for_compiler(call.module, call.kind()) or {}))
+    places = places_for_compiler(call.module, call.options.method, call.kind())
+    return call.run(Locator(len(call.rows), places or {}))
 
 
 @private.never_traced
@@ -90,7 +93,8 @@ def _run_eagerly(call: _Call) -> _Result:
 
     traced = Traced(len(call.rows), setting)
     result = call.run(traced)
-    memory.add_for_compiler(call.module, kind, traced.places if traced.is_reusable else None)
+    settings = hash_of_settings(call.module, call.options.method)
+    memory.add_for_compiler((kind, settings), traced.places if traced.is_reusable else None)
     if traced.route.has_changed_arguments():
         memory.distrust(setting)
     elif traced.is_reusable and may_repeat:

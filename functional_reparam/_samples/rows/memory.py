@@ -54,20 +54,19 @@ class Memory:
         self.ends.add(end)
         self._credit.setdefault(kind, 2)
 
-    def add_for_compiler(self, module: nn.Module, kind: Hashable, places: Places | None) -> None:
+    def add_for_compiler(self, key: Hashable, places: Places | None) -> None:
         """Keep places by the shapes of the layers' inputs, which is all that a graph can use."""
         if len(self._for_compiler) > _MOST_KINDS:
             self._for_compiler.clear()
-        key = kind, hash_of_settings(module)
         known = self._for_compiler.get(key, {})
         if known is None or places is None or any(known.get(k, p) != p for k, p in places.items()):
             self._for_compiler[key] = None
         else:
             self._for_compiler[key] = known | places
 
-    def for_compiler(self, module: nn.Module, kind: Hashable) -> Places | None:
+    def for_compiler(self, key: Hashable) -> Places | None:
         """Return those places. If there are none, have the next eager calls traced."""
-        places = self._for_compiler.get((kind, hash_of_settings(module)))
+        places = self._for_compiler.get(key)
         if places is None:
             self._credit.clear()
         return places
@@ -86,16 +85,17 @@ def memory_for(survey: Survey) -> Memory:
     return memory
 
 
-def places_for_compiler(module: nn.Module, kind: Hashable) -> Places | None:
+def places_for_compiler(module: nn.Module, method: str | None, kind: Hashable) -> Places | None:
     """Return the places that an eager call of this kind has found, if there was one."""
-    found = _as_constants(module, kind)
+    found = _as_constants(module, method, kind)
     return None if found is None else {key: Place(*place) for key, place in found}
 
 
 @constant_while_tracing
-def _as_constants(module: nn.Module, kind: Hashable) -> tuple[Any, ...] | None:
+def _as_constants(module: nn.Module, method: str | None, kind: Hashable) -> tuple[Any, ...] | None:
     memory = _LATEST.get(module)
-    places = None if memory is None else memory.for_compiler(module, kind)
+    key = kind, hash_of_settings(module, method)
+    places = None if memory is None else memory.for_compiler(key)
     return None if places is None else tuple((key, tuple(place)) for key, place in places.items())
 
 

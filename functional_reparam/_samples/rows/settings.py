@@ -2,52 +2,77 @@
 
 import inspect
 from collections.abc import Iterator
-from types import CellType, FunctionType
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..._base.objects import ATOMS
-from ..._modules.layers import is_stock
-from ..._modules.replica.bytecode import reading_of
+from ..._modules.replica.bytecode import methods_named, plain_function, reading_of
 from ..._modules.replica.references import parts_of
 
+_DEEPEST = 4  # Levels of containers and helper objects.
+_LARGEST = 256  # A container with more entries holds data, and no settings.
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 
-def hash_of_settings(module: nn.Module) -> int:
-    """Return a hash of the plain values in the modules, their helpers, classes and globals."""
-    holders: dict[int, Any] = {}
-    for each in module.modules():
-        classes = [cls for cls in type(each).__mro__[:-1] if not is_stock(cls)]
-        for value in (each, *vars(each).values(), *classes):
-            if hasattr(value, "__dict__"):
-                holders[id(value)] = value
-    values = [value for holder in holders.values() for value in vars(holder).values()]
+
+def hash_of_settings(module: nn.Module, method: str | None) -> int:
+    """Return a hash of the plain values in the modules, and in what their code reads besides."""
+    modules = list(module.modules())
+    held = [v for each in modules for k, v in vars(each).items() if k not in _OF_EVERY_MODULE]
+    classes = list(dict.fromkeys(map(type, modules)))
+    entries = ["forward", *(method or "").split(".")]
+    values = held + _read_by_code(classes, entries, held)
+    seen: set[int] = set()
+    return hash(repr([atom for value in values for atom in _atoms_in(value, _DEEPEST, seen)]))
+
+
+def _read_by_code(classes: list[type], entries: list[str], held: list[Any]) -> list[Any]:
+    """Return the class attributes, globals and closures that these methods lead to."""
+    names, found = set(entries), []
+    pending = [each for cls in classes for name in entries for each in methods_named(cls, name)]
+    pending += [value for value in held if isinstance(value, FunctionType)]
     seen: set[FunctionType] = set()
-    for function in [value for value in values if isinstance(value, FunctionType)]:
-        values += _values_read_by(function, seen)
-    return hash(repr(list(filter(_is_plain, values))))
+    while pending:
+        value = pending.pop()
+        function = plain_function(value)
+        if function is None:
+            found.append(value)
+        elif function not in seen:
+            seen.add(function)
+            mentioned = sorted(reading_of(function).names)
+            pending += _outside_of(inspect.unwrap(function), mentioned)
+            for name in [name for name in mentioned if name not in names]:
+                pending += [each for cls in classes for each in methods_named(cls, name)]
+            names.update(mentioned)
+    return found
 
 
-def _values_read_by(function: FunctionType, seen: set[FunctionType]) -> Iterator[Any]:
-    """Yield a function's globals and closure, with the attributes and items that it names."""
-    if function in seen:
-        return
-    seen.add(function)
-    names = reading_of(function).names
-    keys = [key for key in function.__code__.co_consts if isinstance(key, str)]
+def _outside_of(function: FunctionType, names: list[str]) -> Iterator[Any]:
+    """Yield a function's globals and closure. Of an object, yield the attributes that it names."""
     for part in parts_of(function):
         for value in parts_of(part) if isinstance(part, CellType) else [part]:
-            if isinstance(value, FunctionType):
-                yield from _values_read_by(value, seen)
-            elif isinstance(value, dict):
-                yield from map(value.get, keys)
-            elif _is_plain(value):
+            if isinstance(value, FunctionType) or not hasattr(value, "__dict__"):
                 yield value
             else:
-                yield from [inspect.getattr_static(value, name, None) for name in names]
+                yield from filter(_is_data, map(vars(value).get, names))
 
 
-def _is_plain(value: object) -> bool:
-    if type(value) is tuple or type(value) is list:
-        return set(map(type, value)) <= ATOMS
-    return type(value) in ATOMS
+def _is_data(value: object) -> bool:
+    return not (callable(value) or isinstance(value, (ModuleType, Tensor)))
+
+
+def _atoms_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    if type(value) in ATOMS:
+        yield value
+    elif depth and _is_data(value) and id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, dict):
+            parts = list(value.values())
+        elif isinstance(value, (list, tuple, set, frozenset)):
+            parts = list(value)
+        else:
+            parts = list(getattr(value, "__dict__", {}).values())
+        yield len(parts)
+        for part in parts if len(parts) <= _LARGEST else ():
+            yield from _atoms_in(part, depth - 1, seen)

@@ -20,18 +20,25 @@ def _select_scatter(input: Tensor, src: Tensor, dim: int, index: int) -> Tensor:
     return input.slice_scatter(src.unsqueeze(dim), dim, start, start + 1)
 
 
-def _index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
+def _index_fill(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
     """Choose by a mask.
 
     Torch's rule writes all members' values into a shared input, and gives a shared value no
-    gradient.
+    gradient. It also takes a negative index into the member before.
     """
-    is_filled = torch.zeros_like(input, dtype=torch.bool).index_fill(dim, index, True)
-    return torch.where(is_filled, value.to(input), input)
+    size, index = (input.shape or (1,))[dim], index.reshape(-1).to(input.device)
+    index = torch.where(index < 0, index + size, index)
+    is_filled = torch.zeros(size, dtype=torch.bool, device=input.device).scatter(0, index, True)
+    shape = [size if each == dim % input.ndim else 1 for each in range(input.ndim)]
+    return torch.where(is_filled.view(shape), value, input).to(input.dtype)
 
 
-def _fills_with_a_tensor(input: Tensor, dim: int, index: Tensor, value: Any) -> bool:
-    return isinstance(value, Tensor) and _is_batched(input, index, value)
+def _index_fill_(input: Tensor, dim: int, index: Tensor, value: Any) -> Tensor:
+    return input.copy_(_index_fill(input, dim, index, value))
+
+
+def _fills_wrongly(input: Tensor, dim: int, index: Tensor, value: Any) -> bool:
+    return _is_batched(index) or (isinstance(value, Tensor) and _is_batched(input, value))
 
 
 def _pinv_of_nothing(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -66,8 +73,9 @@ _TRIANGLES = torch.tril, torch.triu, Tensor.tril, Tensor.triu
 REPLACEMENTS: dict[Any, StandIn] = {
     torch.select_scatter: StandIn(_select_scatter, _is_batched),
     Tensor.select_scatter: StandIn(_select_scatter, _is_batched),
-    torch.index_fill: StandIn(_index_fill, _fills_with_a_tensor),
-    Tensor.index_fill: StandIn(_index_fill, _fills_with_a_tensor),
+    torch.index_fill: StandIn(_index_fill, _fills_wrongly),
+    Tensor.index_fill: StandIn(_index_fill, _fills_wrongly),
+    Tensor.index_fill_: StandIn(_index_fill_, _fills_wrongly, is_checked=False),
     torch.linalg.pinv: StandIn(_pinv_of_nothing, _is_empty_with_batched_tolerance),
     torch.roll: StandIn(_roll_a_scalar, _is_batched_scalar),
     Tensor.roll: StandIn(_roll_a_scalar, _is_batched_scalar),

@@ -6,6 +6,7 @@ A run of the model decides. Where there is no batch to run it on, its code names
 import dis
 import inspect
 from collections.abc import Collection, Iterator
+from fnmatch import fnmatchcase
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -103,8 +104,8 @@ class _Uses(NamedTuple):
 
     Attributes:
         names: Every attribute that it mentions.
-        below_self: The paths from `self` to each layer whose weight it reads.
-        endings: The same from anything else, such as a variable or an item of a list. A path is
+        below_self: The paths from `self` to each layer whose weight it reads. An index is `*`.
+        endings: The same from anything else, such as a variable. A path is
             empty if that thing is the layer itself.
     """
 
@@ -119,10 +120,10 @@ def _may_be_read(layers: dict[str, nn.Module], path: str) -> bool:
     for depth in reversed(range(len(parts))):
         holder: Any = type(layers[".".join(parts[:depth])])
         uses, relative = _uses_of(holder), ".".join(parts[depth:])
-        if relative in uses.below_self:
+        if any(fnmatchcase(relative, read) for read in uses.below_self):
             return True
         if parts[depth] in uses.names:
-            if any(f".{relative}".endswith(f".{ending}") for ending in uses.endings if ending):
+            if any(fnmatchcase(f".{relative}", f"*.{ending}") for ending in uses.endings if ending):
                 return True
             if is_nearest and "" in uses.endings:
                 return True
@@ -163,14 +164,26 @@ def _weight_reads(code: CodeType) -> Iterator[tuple[bool, str]]:
     for end, step in enumerate(steps):
         if not _is_attribute(step) or step.argval != "weight" or steps[end + 1].argval in METADATA:
             continue
-        start = end
-        while _is_attribute(steps[start - 1]):
-            start -= 1
+        start, path = end, list[str]()
+        while _is_attribute(steps[start - 1]) or _is_item_of_an_attribute(steps[:start]):
+            is_attribute = _is_attribute(steps[start - 1])
+            path.insert(0, steps[start - 1].argval if is_attribute else "*")
+            start -= 1 if is_attribute else 2
         root, before = steps[start - 1].argval, steps[start - 2].argval
         # Newer Pythons load two variables in one instruction.
         name = root[-1] if isinstance(root, tuple) and root else root
         if before != "isinstance":
-            yield name == "self", ".".join(each.argval for each in steps[start:end])
+            yield name == "self", ".".join(path)
+
+
+def _is_item_of_an_attribute(steps: list[dis.Instruction]) -> bool:
+    """Return whether these steps end as `.layers[i]` does."""
+    if len(steps) < 3:
+        return False
+    holder, index, last = steps[-3:]
+    is_item = last.opname == "BINARY_SUBSCR" or (last.opname, last.argrepr) == ("BINARY_OP", "[]")
+    is_plain = index.opname.startswith(("LOAD_CONST", "LOAD_FAST", "LOAD_SMALL_INT"))
+    return is_item and is_plain and _is_attribute(holder)
 
 
 def _is_attribute(step: dis.Instruction) -> bool:

@@ -1,5 +1,7 @@
 """Tensors on the meta device beside real ones. Some operators return uninitialised memory then."""
 
+from typing import Any
+
 from torch import Tensor
 
 from .._base.errors import listing
@@ -41,13 +43,10 @@ def _holds_meta_constant(survey: Survey, value: object) -> bool:
     """Return whether it holds a meta tensor that is neither an original nor computed from one."""
     if type(value) is dict:
         value = list(value.values())
-    return any(
-        isinstance(item, Tensor)
-        and item.is_meta
-        and item.grad_fn is None
-        and id(item) not in survey.by_id
-        for item in (value if isinstance(value, (list, tuple)) else [value])
-    )
+    items: Any = value if type(value) in (list, tuple) else [value]
+    tensors = [item for item in items if issubclass(type(item), Tensor)]  # It may be a dead proxy.
+    hollow = {id(tensor) for tensor in tensors if tensor.is_meta and tensor.grad_fn is None}
+    return bool(hollow) and not hollow <= set(map(id, survey.tensors()))
 
 
 def refuse_meta_constants(survey: Survey, names: tuple[str, ...], given: object) -> None:

@@ -537,6 +537,14 @@ def test_a_compiled_call_notices_a_setting_outside_the_module(place, monkeypatch
     assert_close(compiled(x), expected, atol=1e-4, rtol=1e-4)
 
 
+def test_a_weak_proxy_whose_object_is_gone_is_no_setting():
+    model, x = Around(lambda m, x: m.layer(x)), torch.randn(N, N, N)
+    originals = stacked(model, LORA)
+    expected = loop(model, originals, LORA, x)
+    vars(model)["trainer"] = weakref.proxy({1})
+    assert_close(fr.reparametrize(model, originals, LORA, rows=ROWS)(x), expected)
+
+
 def test_a_global_that_the_forward_does_not_read_is_no_setting(monkeypatch):
     class Logs(Around):
         def log(self):

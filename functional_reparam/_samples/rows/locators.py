@@ -190,5 +190,6 @@ def _index_tensors(modules: list[nn.Module]) -> Iterator[Tensor]:
     for module in modules:
         state = vars(module)
         for value in (*state.values(), *state[private.BUFFERS].values()):
-            if isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64):
+            is_tensor = issubclass(type(value), Tensor)  # It may be a dead weak proxy.
+            if is_tensor and value.dtype in (torch.int32, torch.int64):
                 yield value

@@ -1,6 +1,7 @@
 """The plain values that a module's code may branch on, which a compiled call cannot watch."""
 
 import inspect
+import weakref
 from collections.abc import Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -31,11 +32,11 @@ def _read_by_code(classes: list[type], entries: list[str], held: list[Any]) -> l
     """Return the class attributes, globals and closures that these methods lead to."""
     names, found = set(entries), []
     pending = [each for cls in classes for name in entries for each in methods_named(cls, name)]
-    pending += [value for value in held if isinstance(value, FunctionType)]
+    pending += [value for value in held if type(value) is FunctionType]
     seen: set[FunctionType] = set()
     while pending:
         value = pending.pop()
-        function = plain_function(value)
+        function = None if _is_proxy(value) else plain_function(value)
         if function is None:
             found.append(value)
         elif function not in seen:
@@ -51,15 +52,24 @@ def _read_by_code(classes: list[type], entries: list[str], held: list[Any]) -> l
 def _outside_of(function: FunctionType, names: list[str]) -> Iterator[Any]:
     """Yield a function's globals and closure. Of an object, yield the attributes that it names."""
     for part in parts_of(function):
-        for value in parts_of(part) if isinstance(part, CellType) else [part]:
-            if isinstance(value, FunctionType) or not hasattr(value, "__dict__"):
+        for value in parts_of(part) if type(part) is CellType else [part]:
+            if (
+                _is_proxy(value)
+                or isinstance(value, FunctionType)
+                or not hasattr(value, "__dict__")
+            ):
                 yield value
             else:
                 yield from filter(_is_data, map(vars(value).get, names))
 
 
 def _is_data(value: object) -> bool:
-    return not (callable(value) or isinstance(value, (ModuleType, Tensor)))
+    return not (_is_proxy(value) or callable(value) or isinstance(value, (ModuleType, Tensor)))
+
+
+def _is_proxy(value: object) -> bool:
+    """Return whether it is a weak proxy, which raises at any question once its object is gone."""
+    return type(value) in weakref.ProxyTypes
 
 
 def _atoms_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:

@@ -140,7 +140,8 @@ def _uses_of(cls: type) -> _Uses:
         if function in seen:
             continue
         seen.add(function)
-        for code in with_inner(inspect.unwrap(function).__code__):
+        inner = plain_function(inspect.unwrap(function)) or function
+        for code in with_inner(inner.__code__):
             for is_from_self, path in _weight_reads(code):
                 (uses.below_self if is_from_self else uses.endings).add(path)
         reading = reading_of(function)

@@ -5,6 +5,7 @@ torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/distributed.py --la
 
 import argparse
 import os
+import sys
 from datetime import timedelta
 
 import torch
@@ -81,6 +82,8 @@ if rank == 0:
     print(f"accuracy: {accuracy.item() / ranks:.3f}")
     print(f"sparsity: {1 - kept.float().mean().item():.3f}")
     print(f"parameters on rank 0: {held} of {sum(p.numel() for p in params.values())}")
-dist.barrier()  # Otherwise gloo may still hold a tensor while Python exits, which aborts.
-del parallel
+dist.barrier()
 dist.destroy_process_group()
+# Skip Python's shutdown. A thread of gloo that frees a tensor during it aborts the process.
+sys.stdout.flush()
+os._exit(0)

@@ -108,10 +108,12 @@ def test_a_run_names_the_layer(kind, tmp_path):
 @pytest.mark.parametrize("kind", READS)
 def test_without_a_batch_the_code_names_it(kind, tmp_path):
     three = adapted(kind)
-    with pytest.raises(ValueError, match=f"may read the weight of .*'{READS[kind]}'.*example="):
+    with pytest.raises(
+        ValueError, match=f"Judging by its code.*weight of .*'{READS[kind]}'.*example="
+    ):
         fr.interop.to_peft(*three, tmp_path)
     fr.interop.to_peft(*adapted(OnlyAsks), tmp_path)
-    with pytest.raises(ValueError, match=f"may read the weight of .*'{READS[kind]}'"):
+    with pytest.raises(ValueError, match=f"Judging by its code.*weight of .*'{READS[kind]}'"):
         fr.interop.from_peft(three[0], tmp_path)
 
 

@@ -5,6 +5,7 @@ Every check compares with one process on the whole batch, which each rank comput
 
 import functools
 import json
+import os
 import sys
 import traceback
 from datetime import timedelta
@@ -374,3 +375,4 @@ def main(folder, rank):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]), int(sys.argv[2]))
+    os._exit(0)  # A thread of gloo that frees a tensor during Python's shutdown aborts it.

@@ -52,8 +52,8 @@ def refuse_direct_reads(
         advice = f"A trial run on its dummy_inputs failed ({failure}). {advice}"
     if suspects := [path for path in weighted if _may_be_read(layers, path)]:
         raise ValueError(
-            f"The model's code may read the weight of {listing(suspects)} without calling the "
-            f"layer. There we apply the adapter, and peft ignores it. {advice}"
+            f"Judging by its code, the model reads the weight of {listing(suspects)} without "
+            f"calling the layer. There we apply the adapter, and peft ignores it. {advice}"
         )
 
 

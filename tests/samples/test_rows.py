@@ -537,6 +537,29 @@ def test_a_compiled_call_notices_a_setting_outside_the_module(place, monkeypatch
     assert_close(compiled(x), expected, atol=1e-4, rtol=1e-4)
 
 
+class Switch:
+    is_on = False
+
+    def __call__(self):
+        return self.is_on
+
+
+@pytest.mark.parametrize("place", ["a callable helper", "a long list", "a key"])
+def test_a_compiled_call_notices_a_setting_in_any_attribute(place):
+    model = Around(lambda m, x: turned_if(m.switch() or m.flags[-1] or "on" in m.table, m, x))
+    model.switch, model.flags, model.table = Switch(), [False] * 300, {"off": 1}
+    model.switch.is_on = False
+    x, originals = torch.randn(N, N, N), stacked(model, LORA)
+    net = fr.reparametrize(model, originals, LORA, rows=ROWS)
+    expected = net(x)
+    compiled = torch.compile(lambda x: net(x), backend="eager")
+    assert_close(compiled(x), expected, atol=1e-4, rtol=1e-4)
+    model.switch.is_on, model.flags[-1] = place == "a callable helper", place == "a long list"
+    if place == "a key":
+        model.table = {"on": 1}
+    assert_close(compiled(x), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_weak_proxy_whose_object_is_gone_is_no_setting():
     model, x = Around(lambda m, x: m.layer(x)), torch.randn(N, N, N)
     originals = stacked(model, LORA)

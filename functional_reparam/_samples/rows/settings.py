@@ -13,7 +13,8 @@ from ..._modules.replica.bytecode import methods_named, plain_function, reading_
 from ..._modules.replica.references import parts_of
 
 _DEEPEST = 4  # Levels of containers and helper objects.
-_LARGEST = 256  # A container with more entries holds data, and no settings.
+_LARGEST = 256  # In a larger container, only the plain values count, and not nested ones.
+_NO_DATA = (type, FunctionType, ModuleType, nn.Module, Tensor)
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 
 
@@ -60,11 +61,16 @@ def _outside_of(function: FunctionType, names: list[str]) -> Iterator[Any]:
             ):
                 yield value
             else:
-                yield from filter(_is_data, map(vars(value).get, names))
+                yield from [each for each in map(vars(value).get, names) if _is_named_data(each)]
 
 
 def _is_data(value: object) -> bool:
-    return not (_is_proxy(value) or callable(value) or isinstance(value, (ModuleType, Tensor)))
+    return not (_is_proxy(value) or isinstance(value, _NO_DATA))
+
+
+def _is_named_data(value: object) -> bool:
+    """Return False for a library's functions too, which would lead through all of its code."""
+    return _is_data(value) and not callable(value)
 
 
 def _is_proxy(value: object) -> bool:
@@ -78,11 +84,12 @@ def _atoms_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     elif depth and _is_data(value) and id(value) not in seen:
         seen.add(id(value))
         if isinstance(value, dict):
-            parts = list(value.values())
+            parts = [*value, *value.values()]
         elif isinstance(value, (list, tuple, set, frozenset)):
             parts = list(value)
         else:
             parts = list(getattr(value, "__dict__", {}).values())
         yield len(parts)
-        for part in parts if len(parts) <= _LARGEST else ():
-            yield from _atoms_in(part, depth - 1, seen)
+        deeper = depth - 1 if len(parts) <= _LARGEST else 0
+        for part in parts:
+            yield from _atoms_in(part, deeper, seen)

@@ -9,7 +9,7 @@ from .._base.objects import kind_of
 from .._base.protocol import Tensors
 from .._base.tensors import tensors_in
 from .._modules.layers import is_stock
-from .._modules.replica.bytecode import reached_methods
+from .._modules.replica.bytecode import names_in_use
 from .._modules.replica.references import References
 from .._modules.survey import Survey
 
@@ -56,8 +56,7 @@ def refuse_escaped(
 def class_reference(survey: Survey, method: str | None) -> str:
     """Return the error for a class attribute that the code reads and that holds a layer, or ""."""
     classes = {type(module) for module in survey.modules}
-    readings = reached_methods(classes, ["forward", *(method or "").split(".")])
-    names = {name for _, reading in readings for name in reading.names}
+    names = names_in_use(classes, method)
     targets = {*survey.index_of, *map(id, survey.tensors())}
     for cls in {base for each in classes for base in each.__mro__[:-1] if not is_stock(base)}:
         for name in names & vars(cls).keys():

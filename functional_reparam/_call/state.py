@@ -11,7 +11,7 @@ from .._base.code import cached_by_class
 from .._base.protocol import Tensors
 from .._base.tensors import known_to_differ, tensors_in
 from .._base.torch_private import BUFFERS, PARAMETERS
-from .._modules.replica.bytecode import reached_methods
+from .._modules.replica.bytecode import names_in_use
 from .._modules.survey import Survey, tensor_dict
 from .._weights.checking import note_resized
 from .._weights.derive import Weight
@@ -213,8 +213,7 @@ def _replaceable(survey: Survey) -> list[str]:
 @private.constant_while_tracing
 @cached_by_class
 def _resizes(cls: type) -> bool:
-    names = {name for _, reading in reached_methods([cls], ["forward"]) for name in reading.names}
-    return not names.isdisjoint(["resize_", "resize_as_"])
+    return not names_in_use([cls]).isdisjoint(["resize_", "resize_as_"])
 
 
 def _buffers(survey: Survey) -> list[tuple[str, bool, bool]]:

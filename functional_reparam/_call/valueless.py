@@ -8,7 +8,7 @@ from .._base.errors import listing
 from .._base.protocol import Tensors
 from .._base.tensors import tensors_in
 from .._base.torch_private import BUFFERS, PARAMETERS
-from .._modules.replica.bytecode import reached_methods
+from .._modules.replica.bytecode import names_in_use
 from .._modules.survey import Survey
 
 
@@ -34,8 +34,7 @@ def meta_constants(survey: Survey, method: str | None) -> tuple[str, ...]:
     if not found:
         return ()
     classes = {type(module) for module in survey.modules}
-    readings = reached_methods(classes, ["forward", *(method or "").split(".")])
-    named = {name for _, reading in readings for name in reading.names}
+    named = names_in_use(classes, method)
     return tuple(path + attribute for path, attribute in found if attribute in named)
 
 

@@ -78,6 +78,12 @@ def reached_methods(classes: Iterable[type], entries: list[str]) -> Iterator[tup
                 seen |= found.names
 
 
+def names_in_use(classes: Iterable[type], method: str | None = None) -> set[str]:
+    """Return what `forward` and `method` mention, with the methods that they lead to."""
+    readings = reached_methods(classes, ["forward", *(method or "").split(".")])
+    return {name for _, reading in readings for name in reading.names}
+
+
 @functools.lru_cache(maxsize=4096)
 def _read(code: CodeType, no_grad: bool) -> Reading:
     names: set[str] = set()

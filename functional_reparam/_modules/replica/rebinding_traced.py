@@ -12,7 +12,7 @@ from ..._base import torch_private as private
 from ..._base.objects import ATOMS, kind_of, objects_in
 from ..._base.torch_private import BOOKKEEPING, BUFFERS
 from ..survey import Survey
-from .bytecode import methods_named, reached_methods
+from .bytecode import methods_named, names_in_use
 from .rebinding import Search
 from .references import References
 
@@ -44,9 +44,7 @@ def rebind_traced(survey: Survey, twins: list[Any], tensors: Mapping[str, Any]) 
 @private.constant_while_tracing
 def _methods_in_use(module: nn.Module) -> tuple[tuple[int, str], ...]:
     modules = Survey(module).modules
-    names = {
-        name for _, code in reached_methods(map(type, modules), ["forward"]) for name in code.names
-    }
+    names = names_in_use(map(type, modules))
     return tuple(
         (index, name)
         for index, each in enumerate(modules)

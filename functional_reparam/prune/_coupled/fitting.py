@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._base.torch_private import NORM_LAYER
-from ..._modules.replica.bytecode import reached_methods
+from ..._modules.replica.bytecode import names_in_use
 from .analysis import Analysis, Step
 from .labels import Array, Labels, dims_of
 from .running import Run
@@ -114,7 +114,7 @@ class Fitter:
 
     def _tries(self, stack: list[str]) -> Iterator[dict[Choice, int]]:
         classes = [type(self.modules[path]) for path in stack if path in self.modules]
-        read = {name for _, code in reached_methods(classes, ["forward"]) for name in code.names}
+        read = names_in_use(classes)
         counts: dict[Choice, int] = {}
         for path in [path for path in reversed(stack) if path in self.modules]:
             module = self.modules[path]
@@ -178,7 +178,7 @@ class Fitter:
     def tidy(self) -> None:
         """Update the sizes that no forward reads too, where there is no doubt about them."""
         classes = {type(module) for module in self.modules.values()}
-        read = {name for _, code in reached_methods(classes, ["forward"]) for name in code.names}
+        read = names_in_use(classes)
         for path, module in self.modules.items():
             is_stock = type(module).__module__.startswith("torch.nn.")
             if isinstance(module, NORM_LAYER) and not module.affine:  # No tensor shows its size.
